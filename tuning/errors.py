@@ -1,0 +1,45 @@
+"""The errors that a user can cause, and the means to give them a place and a remedy."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class TuningError(Exception):
+    """A mistake in a config, the data or a call. Its message gives the place, the cause and the remedy."""
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put `place`, if there is one, in front of any TuningError that passes through."""
+    try:
+        yield
+    except TuningError as error:
+        raise TuningError(f"{place}: {error}" if place else str(error)) from error.__cause__
+
+
+@contextmanager
+def file_errors(action: str, remedy: str = "") -> Iterator[None]:
+    """Turn the operating system's refusal of `action`, such as "read data.csv", into a TuningError."""
+    try:
+        yield
+    except OSError as error:
+        raise TuningError(f"can't {action}: {error.strerror or error}. {remedy}".rstrip()) from error
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
+    """Say that `name` is no known `kind`, and offer the nearest valid name, or all of them when none is near."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
+    remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Valid: {listed(names)}."
+    return f"unknown {kind} {name!r}. {remedy}"
+
+
+def listed(names: Iterable[object]) -> str:
+    """Quote names from a user's files, so that no control character in them reaches the terminal."""
+    return ", ".join(map(repr, names)) or "none"
+
+
+def described(error: BaseException) -> str:
+    """Another library's exception as one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -1,0 +1,146 @@
+"""The whole config. A file, a preset and a bare path all become one `DataConfig`."""
+
+import datetime
+import glob
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import Field, PrivateAttr, ValidationError, model_validator
+
+from tuning.errors import TuningError, unknown
+from tuning.spec.dataset import DataSetConfig
+from tuning.spec.document import Origin, read_document, read_text
+from tuning.spec.model import Model, PathText, explain, mistake
+
+__all__ = ["PRESETS", "DataConfig", "DataSetConfig", "ProcessorConfig", "preset_text"]
+
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
+
+
+class ProcessorConfig(Model):
+    """What holds for all datasets."""
+
+    type: Literal["default"] = "default"
+    """Which loader to build."""
+    seed: int = 42
+    """Decides the split and the order."""
+    max_seq_length: int | None = Field(None, ge=2)
+    """The longest example or pack. By default 4096, or the tokenizer's limit if that is lower."""
+    packing: bool = False
+    """Join examples of one dataset into packs of up to `max_seq_length` tokens."""
+    shuffle: bool = True
+    """If false and there are no weights, datasets follow one another in file order."""
+    sampling_stopping_strategy: Literal["all_exhausted", "first_exhausted"] = "all_exhausted"
+    """Whether an epoch of a weighted mix ends when every dataset has ended a pass, or when one has."""
+    chat_template: str | None = Field(None, min_length=1)
+    """A Jinja chat template to use instead of the tokenizer's."""
+    chat_template_path: PathText | None = None
+    """A file that holds such a template."""
+    chat_template_date: datetime.date = datetime.date(2026, 1, 1)
+    """The day that a template sees when it reads the clock."""
+    cache_dir: PathText | None = None
+    """Where tokenized chunks are kept. By default `TUNING_CACHE`, else `tuning` in the user's cache folder."""
+
+    @model_validator(mode="after")
+    def _one_template(self) -> Self:
+        if self.chat_template and self.chat_template_path:
+            raise mistake("`chat_template` is given too. Keep one of them.", "chat_template_path")
+        return self
+
+    def read_chat_template(self) -> str | None:
+        return read_text(Path(self.chat_template_path).expanduser()) if self.chat_template_path else self.chat_template
+
+
+class DataConfig(Model):
+    """The datasets of a fine-tuning run, and how to prepare and mix them."""
+
+    dataprocessor: ProcessorConfig = ProcessorConfig()
+    datasets: list[DataSetConfig] = Field(min_length=1)
+    _origin: Origin = PrivateAttr(Origin())
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a YAML or JSON config."""
+        file = Path(path).expanduser()
+        values, origin = read_document(file)
+        config = cls._validated(values, origin)
+        return cls._validated(_anchored(config, file.parent), origin)
+
+    @classmethod
+    def from_preset(cls, name: str, path: str | os.PathLike[str]) -> Self:
+        """Apply one of the presets to the data at `path`."""
+        values = yaml.safe_load(preset_text(name))
+        values["datasets"][0]["data_paths"] = [path]
+        return cls._validated(values, Origin())
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> Self:
+        """Take the data at `path`, with every default."""
+        return cls._validated({"datasets": [{"data_paths": [path]}]}, Origin())
+
+    def overridden(self, settings: dict[str, Any], each_dataset: dict[str, Any]) -> Self:
+        """A copy with other values for some keys of `dataprocessor`, and of every dataset."""
+        values = self.model_dump(exclude_unset=True)
+        values["dataprocessor"] = values.get("dataprocessor", {}) | settings
+        values["datasets"] = [dataset | each_dataset for dataset in values["datasets"]]
+        config = self._validated(values, Origin())  # A mistake here is not the file's.
+        config._origin = self._origin
+        return config
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @classmethod
+    def _validated(cls, values: object, origin: Origin) -> Self:
+        try:
+            config = cls.model_validate(values)
+        except ValidationError as error:
+            raise explain(error, origin) from None
+        config._origin = origin
+        return config
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        names = [dataset.name for dataset in self.datasets]
+        for index, name in enumerate(names):
+            if name in names[:index]:
+                raise mistake(f"two datasets are called {name!r}. Give each its own `name`.", "datasets", index, "name")
+        return self
+
+    @model_validator(mode="after")
+    def _all_or_no_weights(self) -> Self:
+        weighted = any(dataset.sampling for dataset in self.datasets if dataset.trains)
+        for index, dataset in enumerate(self.datasets):
+            if weighted and dataset.trains and dataset.sampling is None:
+                message = f"{dataset.name!r} has no `sampling`. Give a weight to all datasets that train, or to none."
+                raise mistake(message, "datasets", index)
+        return self
+
+
+def preset_text(name: str) -> str:
+    if name not in PRESETS:
+        raise TuningError(unknown("preset", name, PRESETS))
+    return read_text(PRESETS[name])
+
+
+def _anchored(config: DataConfig, folder: Path) -> dict[str, Any]:
+    """The config's values, with the paths that exist in its `folder` made absolute."""
+    values = config.model_dump(exclude_unset=True)
+    for dataset, given in zip(config.datasets, values["datasets"], strict=True):
+        given["name"] = dataset.name
+        for key in given.keys() & {"data_paths", "validation_paths"}:
+            given[key] = [_anchor(path, folder) for path in given[key]]
+    for key in ("chat_template_path", "cache_dir"):
+        if path := values.get("dataprocessor", {}).get(key):
+            values["dataprocessor"][key] = _anchor(path, folder)
+    return values
+
+
+def _anchor(path: str, folder: Path) -> str:
+    if (folder / path).exists():
+        return str((folder / path).absolute())
+    pattern = str(Path(glob.escape(str(folder.absolute())), path))
+    return pattern if any(glob.iglob(pattern, recursive=True)) else path  # noqa: PTH207

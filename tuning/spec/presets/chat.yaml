@@ -1,0 +1,4 @@
+# Conversations in `messages` or `conversations`. The replies are trained.
+datasets:
+  - data_paths: [PATH]
+    shape: chat
