@@ -1,0 +1,44 @@
+"""Built-in handlers that rearrange columns or drop rows."""
+
+from collections.abc import Sized
+
+from tuning.errors import TuningError
+from tuning.handlers.cells import cell, text_cell
+from tuning.handlers.registry import handler
+from tuning.sources.chunk import Row
+
+
+@handler
+def rename_columns(row: Row, *, column_mapping: dict[str, str]) -> Row:
+    renamed = {new: cell(row, old) for old, new in column_mapping.items()}
+    result = {name: value for name, value in row.items() if name not in column_mapping} | renamed
+    if len(result) < len(row):
+        raise TuningError("two columns would get one name. Remove one of them first, with `remove_columns`.")
+    return result
+
+
+@handler
+def select_columns(row: Row, *, column_names: list[str] | str) -> Row:
+    return {name: cell(row, name) for name in _names(column_names)}
+
+
+@handler
+def remove_columns(row: Row, *, column_names: list[str] | str) -> Row:
+    removed = select_columns(row, column_names=column_names)
+    return {name: value for name, value in row.items() if name not in removed}
+
+
+@handler
+def duplicate_columns(row: Row, *, existing_column_name: str, new_column_name: str) -> Row:
+    return {**row, new_column_name: cell(row, existing_column_name)}
+
+
+@handler
+def skip_samples_with_large_columns(row: Row, *, column_name: str, max_allowed_length: int) -> Row | None:
+    value = cell(row, column_name)
+    length = len(value if isinstance(value, Sized) else text_cell(row, column_name))
+    return row if length <= max_allowed_length else None
+
+
+def _names(names: list[str] | str) -> list[str]:
+    return [names] if isinstance(names, str) else names

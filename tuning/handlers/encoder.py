@@ -1,0 +1,130 @@
+"""From text with trained spans to ids and labels."""
+
+import datetime
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+
+from tuning.chat.spans import ReplyFinder, Span
+from tuning.chat.template import ChatTemplate
+from tuning.errors import TuningError
+from tuning.examples import UNTRAINED, Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+    spans: Sequence[Span] | None = None
+    """The characters to train. None is all of them."""
+    add_bos: bool = True
+    """Where the tokenizer would, and the text doesn't start with one."""
+    add_eos: bool = True
+    """Unless the text ends in one."""
+
+    def __post_init__(self) -> None:
+        try:
+            self.text.encode()
+        except UnicodeEncodeError as error:
+            half = self.text[error.start]
+            raise TuningError(
+                f"the text holds {half!r}, which is half of a character. Mend or remove the row."
+            ) from None
+
+
+class Encoder:
+    """The user's tokenizer and its chat template."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast", date: datetime.date) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise TuningError(
+                f"expected a fast tokenizer, as AutoTokenizer loads it; found {type(tokenizer).__name__}."
+            )
+        self.tokenizer = tokenizer
+        self.date = date
+
+    def encode(self, documents: Sequence[Document]) -> list[Example]:
+        """Each text is tokenized whole, as at inference."""
+        if not documents:
+            return []
+        texts = [document.text for document in documents]
+        batch = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return list(map(self._example, documents, batch["input_ids"], batch["offset_mapping"]))
+
+    def _example(self, document: Document, ids: list[int], offsets: list[Span]) -> Example:
+        bos = self._bos if document.add_bos and ids[:1] != self._bos else []
+        eos = self._eos if document.add_eos and not document.text.rstrip().endswith(self.eos_token) else []
+        input_ids = np.array([*bos, *ids, *eos], np.int32)
+        labels = input_ids.copy()
+        if document.spans is not None:
+            labels[: len(bos)] = UNTRAINED
+            labels[len(bos) : len(bos) + len(ids)][~_touch(offsets, document.spans)] = UNTRAINED
+        return Example.single(input_ids, labels)
+
+    @cached_property
+    def _bos(self) -> list[int]:
+        """The BOS, if the tokenizer puts one before plain text."""
+        first = self.tokenizer("a")["input_ids"][0]
+        return [first] if first in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id) else []
+
+    @cached_property
+    def _eos(self) -> list[int]:
+        return [self.tokenizer.eos_token_id]
+
+    @cached_property
+    def eos_token(self) -> str:
+        if not self.tokenizer.eos_token:
+            raise TuningError("the tokenizer has no `eos_token` to end a text with. Set one on the tokenizer.")
+        return str(self.tokenizer.eos_token)
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        return dict(self.tokenizer.special_tokens_map)
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        return int(max(self.tokenizer.get_vocab().values())) + 1
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        if not self.tokenizer.chat_template:
+            raise TuningError(
+                "the tokenizer has no chat template. Give one as `chat_template` or `chat_template_path`."
+            )
+        return ChatTemplate(self.tokenizer.get_chat_template(), self.special_tokens, self.date)
+
+    @cached_property
+    def reply_finder(self) -> ReplyFinder:
+        return ReplyFinder.of(self.chat_template)
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        """Equal for two tokenizers that give the same tokens the same ids."""
+        return xxhash.xxh3_128_hexdigest(json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode())
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that could change an id."""
+        tokenizer = self.tokenizer
+        backend = json.loads(tokenizer.backend_tokenizer.to_str())
+        # Each call to the tokenizer sets these two afresh.
+        del backend["padding"], backend["truncation"]
+        settings = [type(tokenizer).__name__, tokenizer.split_special_tokens, tokenizer.model_max_length]
+        parts = [backend, settings, self.special_tokens, tokenizer.chat_template, self.date.isoformat()]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def _touch(offsets: list[Span], spans: Sequence[Span]) -> "np.ndarray[tuple[int], np.dtype[np.bool]]":
+    """Which tokens reach into a span. Some tokenizers give a token of spaces no width, and place it at its end."""
+    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+    touched = np.zeros(len(offsets), bool)
+    for start, end in spans:
+        touched |= (ends > start) & ((starts < end) | (ends <= end))
+    return touched

@@ -1,0 +1,52 @@
+"""A step: a handler, ready to run with the arguments that a config gives it."""
+
+import inspect
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tuning.errors import TuningError, described, located
+from tuning.handlers.registry import Handler
+from tuning.sources.chunk import Row
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    handler: Handler
+    arguments: dict[str, Any]
+    supplied: list[str]
+    """The keywords that come from the pipeline, not from the config."""
+    remove_columns: str | list[str]
+
+    def describe(self) -> list[object]:
+        """All that decides what the step does."""
+        return [self.name, self.handler.digest, self.arguments, self.remove_columns]
+
+    def __call__(self, row: Row, supplies: Mapping[str, object]) -> list[Row]:
+        with located(f"handler {self.name}"):
+            results = self._run(dict(row), {name: supplies[name] for name in self.supplied})
+            return [self._without_removed(result, row) for result in results]
+
+    def _run(self, row: Row, supplies: dict[str, object]) -> list[Row]:
+        try:
+            result = self.handler.function(row, **self.arguments, **supplies)
+            results = [] if result is None else list(result) if isinstance(result, list | Iterator) else [result]
+        except TuningError:
+            raise
+        except Exception as error:
+            raise TuningError(f"{described(error)}{self._raised_at(error)}") from error
+        if not all(isinstance(item, dict) for item in results):
+            raise TuningError(f"returned {result!r:.60}. Return a row (a dict), a list of rows, or None to drop it.")
+        return results
+
+    def _raised_at(self, error: Exception) -> str:
+        file = inspect.unwrap(self.handler.function).__code__.co_filename
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        return f" (at {file}, line {frames[-1].lineno})" if frames and not self.handler.is_built_in else ""
+
+    def _without_removed(self, result: Row, row: Row) -> Row:
+        names = list(row) if self.remove_columns == "all" else self.remove_columns
+        unwritten = {name for name in names if name in row and result.get(name) is row[name]}
+        return {name: value for name, value in result.items() if name not in unwritten}
