@@ -1,0 +1,104 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and `validate` answer at once."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tuning.cli.flags import DataFlags, Model, open_data, with_data_flags
+from tuning.errors import TuningError, file_errors
+from tuning.log import log
+from tuning.spec.config import PRESETS, DataConfig, preset_text
+
+app = typer.Typer(
+    help="Turn a data config, a preset or one path into training batches for a language model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's tables cut long flags short.
+)
+
+
+@app.command()
+@with_data_flags
+def prepare(
+    model: Model,
+    output_dir: Annotated[Path, Option(help="Where the export goes.")],
+    flags: DataFlags,
+    epochs: Annotated[int, Option(min=1, help="How many epochs to export.")] = 1,
+) -> None:
+    """Export the examples in training order, as Parquet. Loads no model weights."""
+    config = flags.config()
+    from tuning.export.write import write_export
+
+    manifest = write_export(open_data(config, model), output_dir, epochs)
+    train, validation = (sum(shard.examples for shard in shards) for shards in manifest.shards.values())
+    print(f"Exported {train:,} training and {validation:,} validation examples to {output_dir}")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@with_data_flags
+def train(context: typer.Context, model: Model, flags: DataFlags) -> None:
+    """Fine-tune a model with TRL's SFTTrainer.
+
+    Also takes every flag of TRL's SFTConfig and ModelConfig, such as --output-dir, --max-steps, --learning-rate and
+    --use-peft. --resume-from-checkpoint alone resumes from the newest whole checkpoint in --output-dir.
+    """
+    config = flags.config()
+    from tuning.cli.train import run_training
+
+    print(f"Saved the model to {run_training(config, model, flags.seed, context.args)}")
+
+
+@app.command()
+@with_data_flags
+def validate(flags: DataFlags, file: Annotated[str | None, Argument(help="The same as --data-config.")] = None) -> None:
+    """Check a config's keys, values and handlers, and that its paths exist. Reads no data."""
+    from tuning.handlers.binding import bind_steps
+    from tuning.sources.dataset import find_sources
+
+    config = replace(flags, data_config=file or flags.data_config).config()
+    config.dataprocessor.read_chat_template()
+    for index, dataset in enumerate(config.datasets):
+        bind_steps(config, index)
+        try:
+            find_sources(dataset)
+        except TuningError as error:  # The data may be on another machine.
+            log.warning(f"{config.origin.place(['datasets', index])}: {error}")
+    print(f"The config is valid. Datasets: {', '.join(dataset.name for dataset in config.datasets)}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a config."""
+    print(json.dumps(DataConfig.model_json_schema(), indent=2))
+
+
+@app.command()
+def presets(name: Annotated[str | None, Argument(help="The preset to print.")] = None) -> None:
+    """List the presets, or print one as a config to start from."""
+    if name:
+        print(preset_text(name), end="")
+        return
+    for preset in PRESETS:
+        print(f"{preset:<19}{preset_text(preset).splitlines()[0].removeprefix('# ')}")
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Delete the cached files. No run should be using them.")] = False,
+    cache_dir: Annotated[str | None, Option(help="The cache, if not the default one.")] = None,
+) -> None:
+    """Show the cache's folder and size, or clear it."""
+    from tuning.cache import Cache
+
+    found = Cache.at(cache_dir)
+    with file_errors(f"use the cache in {found.folder}"):
+        files = found.files()
+        size = sum(file.stat().st_size for file in files)
+        for file in files if clear else ():
+            file.unlink()
+    print(f"{found.folder}: {'cleared ' * clear}{len(files):,} files, {size / 1e6:,.1f} MB")

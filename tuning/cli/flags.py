@@ -1,0 +1,125 @@
+"""The flags that say which data to use, and the one config that they make."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from tuning.errors import TuningError, described
+from tuning.handlers.registry import load_plugin
+from tuning.spec.config import DataConfig
+
+if TYPE_CHECKING:
+    from tuning.processor import DataProcessor
+
+_SWITCHES = ("packing", "shuffle")
+_ONCE = {"data-config", "data-config-path", "data-config-data-path", "data-path", "training-data-path"}
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+Model = Annotated[str, Option("--model", "--model-name-or-path", help="A Hub id or a folder.")]
+
+
+@dataclass(frozen=True)
+class DataFlags:
+    data_config: Annotated[str | None, Option("--data-config", "--data-config-path", help="A YAML or JSON config.")] = (
+        None
+    )
+    data_config_name: Annotated[str | None, Option(help="A preset; see `tuning presets`.")] = None
+    data_config_data_path: Annotated[str | None, Option(help="The data for that preset.")] = None
+    data_path: Annotated[
+        str | None, Option("--data-path", "--training-data-path", help="A file, folder, glob, Hub id or export.")
+    ] = None
+    plugin: Annotated[list[str] | None, Option(help="A module or file that registers handlers. May repeat.")] = None
+    max_seq_length: Annotated[
+        int | None, Option("--max-seq-length", "--max-length", help="The longest example or pack.")
+    ] = None
+    packing: Annotated[bool | None, Option("--packing/--no-packing", help="Join examples into packs.")] = None
+    shuffle: Annotated[bool | None, Option("--shuffle/--no-shuffle", help="Shuffle each pass.")] = None
+    sampling_stopping_strategy: Annotated[str | None, Option(help="all_exhausted or first_exhausted.")] = None
+    seed: Annotated[int | None, Option(help="Of the split and the order, and of the model in training.")] = None
+    data_seed: Annotated[int | None, Option(help="Of the split and the order alone.")] = None
+    chat_template: Annotated[str | None, Option(help="A Jinja chat template.")] = None
+    chat_template_path: Annotated[str | None, Option(help="A file that holds one.")] = None
+    chat_template_date: Annotated[str | None, Option(help="The day that the template sees, as YYYY-MM-DD.")] = None
+    dataset_text_field: Annotated[str | None, Option(help="Train this column as plain text.")] = None
+    cache_dir: Annotated[str | None, Option(help="Where tokenized chunks are kept.")] = None
+
+    def config(self) -> DataConfig:
+        for plugin in self.plugin or ():
+            load_plugin(plugin)
+        return self._overridden(self._chosen())
+
+    def _chosen(self) -> DataConfig:
+        match self.data_config, self.data_config_name, self.data_config_data_path, self.data_path:
+            case str(file), None, None, None:
+                return DataConfig.from_file(file)
+            case (None, str(preset), str(path), None) | (None, str(preset), None, str(path)):
+                return DataConfig.from_preset(preset, path)
+            case None, None, None, str(path):
+                return DataConfig.from_path(path)
+        raise TuningError(
+            "name the data in exactly one of three ways: --data-config FILE, "
+            "--data-config-name PRESET with --data-config-data-path PATH, or --data-path PATH."
+        )
+
+    def _overridden(self, config: DataConfig) -> DataConfig:
+        given = vars(self) | {"seed": self.seed if self.data_seed is None else self.data_seed}
+        settings = {key: given[key] for key in type(config.dataprocessor).model_fields if given.get(key) is not None}
+        if settings.keys() & {"chat_template", "chat_template_path"}:
+            settings = {"chat_template": None, "chat_template_path": None} | settings
+        return config.overridden(
+            settings, {"columns": {"text": self.dataset_text_field}} if self.dataset_text_field else {}
+        )
+
+
+def with_data_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each field of DataFlags as an option, and give the command one `flags` argument."""
+    names = [field.name for field in fields(DataFlags)]
+
+    @functools.wraps(command)
+    def wrapper(**options: Any) -> None:
+        command(flags=DataFlags(**{name: options.pop(name) for name in names}), **options)
+
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "flags"]
+    parameters = [*own, *inspect.signature(DataFlags).parameters.values()]
+    wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def open_data(config: DataConfig, model: str, **options: Any) -> "DataProcessor":
+    from transformers import AutoTokenizer
+
+    from tuning.processor import DataProcessor
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, **options)
+    except Exception as error:
+        raise TuningError(f"can't load a tokenizer from {model!r}. Check --model. {described(error)}") from error
+    return DataProcessor(config, tokenizer)
+
+
+def normalized(arguments: list[str]) -> list[str]:
+    """Flags with hyphens, and switches without a value: `--max_steps` and `--packing False` are how TRL has them."""
+    words: list[str] = []
+    for argument in arguments:
+        flag = re.fullmatch(r"--([\w-]+)(=.*)?", argument, re.DOTALL)
+        name = flag[1].replace("_", "-") if flag else None
+        if name in _ONCE and any(word.partition("=")[0] == f"--{name}" for word in words):
+            raise TuningError(f"--{name} is given twice. For several files use a glob, a folder or a config.")
+        words.append(f"--{name}{flag[2] or ''}" if flag else argument)
+        _fold_switch(words)
+    return words
+
+
+def _fold_switch(words: list[str]) -> None:
+    for count in (1, 2):
+        flag, _, value = "=".join(words[-count:]).partition("=")
+        if flag.removeprefix("--") in _SWITCHES and flag.startswith("--") and value.lower() in _TRUTH:
+            words[-count:] = [flag if _TRUTH[value.lower()] else f"--no-{flag[2:]}"]
+            return

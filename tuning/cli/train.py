@@ -1,0 +1,78 @@
+"""`tuning train`: from TRL's flags to a trained and saved model."""
+
+import argparse
+import dataclasses
+from typing import Any, NoReturn
+
+import torch
+from transformers import HfArgumentParser
+from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
+
+from tuning.cli.flags import open_data
+from tuning.errors import TuningError, described, unknown
+from tuning.spec.config import DataConfig
+from tuning.trainer.sft import StatefulSFTTrainer
+
+
+def run_training(config: DataConfig, model: str, seed: int | None, words: list[str]) -> str:
+    """Returns the folder of the saved model."""
+    given = _parse(words) | ({} if seed is None else {"seed": seed})
+    model_args: ModelConfig = _build(ModelConfig, given)
+    loading = {"revision": model_args.model_revision, "trust_remote_code": given.get("trust_remote_code", False)}
+    data = open_data(config, model, **loading)
+    args: SFTConfig = _build(SFTConfig, _defaults(given, "validation" in data.splits) | given)
+    loading |= {"attn_implementation": model_args.attn_implementation, "dtype": model_args.dtype}
+    args.model_init_kwargs = loading | dict(args.model_init_kwargs or {})
+    try:
+        adapters = {
+            "peft_config": get_peft_config(model_args),
+            "quantization_config": get_quantization_config(model_args),
+        }
+        trainer = StatefulSFTTrainer(model, args, data, **adapters)
+    except (OSError, ValueError, ImportError) as error:
+        raise TuningError(f"can't set up {model!r} for training: {described(error)}") from error
+    trainer.train(_resume(args.resume_from_checkpoint))
+    trainer.save_model()
+    trainer.save_state()
+    trainer.end()
+    return str(args.output_dir)
+
+
+def _defaults(given: dict[str, Any], has_validation: bool) -> dict[str, Any]:
+    """Where we choose otherwise than TRL: it runs without a GPU, and data that is held out is evaluated."""
+    on_cpu = given.get("use_cpu") or not torch.accelerator.is_available()
+    evaluation = "steps" if "eval_steps" in given else "epoch" if has_validation or given.get("do_eval") else "no"
+    return {"eval_strategy": evaluation, **({"use_cpu": True, "bf16": False} if on_cpu else {})}
+
+
+def _resume(value: str | None) -> bool | str | None:
+    return {"true": True, "false": False}.get(str(value).lower(), value)
+
+
+class _Parser(HfArgumentParser):  # type: ignore[misc]
+    def error(self, message: str) -> NoReturn:
+        raise TuningError(f"{message}.")
+
+
+def _parse(words: list[str]) -> dict[str, Any]:
+    """Only the flags that were given."""
+    parser = _Parser([SFTConfig, ModelConfig], allow_abbrev=False)
+    for action in parser._actions:
+        action.default = argparse.SUPPRESS
+        # TRL's switches that default to None, such as --bf16, would insist on a value.
+        if action.dest == "resume_from_checkpoint" or getattr(action.type, "__name__", "") == "string_to_bool":
+            action.nargs, action.const = "?", "true"
+    given, rest = parser.parse_known_args(words)
+    for word in rest:
+        flags = [flag for action in parser._actions for flag in action.option_strings if "_" not in flag]
+        raise TuningError(
+            unknown("flag", word.partition("=")[0], flags) if word.startswith("-") else f"stray word {word!r}."
+        )
+    return dict(vars(given))
+
+
+def _build(kind: Any, given: dict[str, Any]) -> Any:
+    try:
+        return kind(**{field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given})
+    except (ValueError, ImportError) as error:
+        raise TuningError(f"{kind.__name__} refuses these flags: {error}") from error

@@ -1,0 +1,1 @@
+"""Exports: examples in training order, as Parquet, with their tokenizer and a manifest."""

@@ -1,0 +1,132 @@
+"""A StatefulDataLoader whose state is a cursor.
+
+The main process decides every step. Workers only gather and collate, and hand each batch back with the position that
+follows it, so the cursor is that of the last batch taken, however many are prefetched.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tuning.errors import TuningError
+from tuning.examples import UNTRAINED, Example
+from tuning.order.cursor import Cursor
+from tuning.order.deal import Stop, Topology, deal
+from tuning.order.mix import Draw, Position
+from tuning.sequence import ExampleSequence, Gatherer
+
+Collate = Callable[[list[dict[str, Any]]], Any]
+Step = tuple[list[Draw], Position]
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """The loader's dataset: a step is the index of its batch."""
+
+    gatherer: Gatherer
+    collate: Collate
+    pad_token_id: int
+
+    def __getitem__(self, step: Step) -> tuple[Any, Position]:
+        draws, position = step
+        examples = [self.gatherer.example(draw) for draw in draws] or [self._filler()]
+        return self.collate([self._features(example) for example in examples]), position
+
+    def _filler(self) -> Example:
+        """Keeps a rank in step when the last step has nothing left for it."""
+        return Example.single(np.full(2, self.pad_token_id), np.full(2, UNTRAINED))
+
+    def _features(self, example: Example) -> dict[str, Any]:
+        return {name: getattr(example, name).astype(np.int64) for name in self.gatherer.columns}
+
+
+@dataclass
+class _Steps:
+    """The loader's sampler."""
+
+    sequence: ExampleSequence
+    topology: Topology
+    start: Position
+    stop: Stop
+
+    def __iter__(self) -> Iterator[Step]:
+        return deal(self.sequence.mix, self.start, self.stop, self.topology)
+
+
+class Loader(StatefulDataLoader):  # type: ignore[misc]
+    """An iteration gives `epochs` epochs, and the next one the epochs after those.
+
+    One that was broken off is taken up where it stood, unless the loader `rewinds`, as that for validation does.
+    """
+
+    def __init__(
+        self,
+        sequence: ExampleSequence,
+        topology: Topology,
+        collate: Collate,
+        pad_token_id: int,
+        *,
+        epochs: int | None,
+        rewinds: bool,
+        **options: Any,
+    ) -> None:
+        if epochs is not None and (epochs < 1 or epochs != int(epochs)):
+            raise TuningError(f"epochs must be a whole number of at least 1, or None for no end; found {epochs}.")
+        self.stop = Stop()
+        """An end that holds whatever `epochs` says."""
+        self._epochs, self._rewinds, self._just_loaded = epochs, rewinds, False
+        self._cursor = Cursor(fingerprint=sequence.fingerprint, position=sequence.mix.start())
+        self._steps = _Steps(sequence, topology, self.position, self.stop)
+        # Without a generator of its own, starting the loader would draw from the model's random stream.
+        own = {"sampler": self._steps, "batch_size": None, "collate_fn": _unchanged, "generator": torch.Generator()}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, not the user's.
+            super().__init__(_Batches(sequence.gatherer, collate, pad_token_id), **own, **options)
+
+    @property
+    def position(self) -> Position:
+        return self._cursor.position
+
+    @property
+    def progress(self) -> float:
+        """In epochs."""
+        return self._steps.sequence.mix.progress(self.position)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._rewinds and not self._just_loaded:
+            self._cursor.position, self._cursor.first_epoch = self._steps.sequence.mix.start(), 0
+        self._just_loaded = False
+        self._steps.start = self.position
+        self._steps.stop = replace(self.stop, epoch=self._cursor.first_epoch + (self._epochs or math.inf))
+        for batch, self._cursor.position in super().__iter__():
+            yield batch
+        self._cursor.first_epoch = self.position.epoch if self._epochs else 0
+
+    def __len__(self) -> int:
+        """The steps of a whole first iteration."""
+        return self._length
+
+    @cached_property
+    def _length(self) -> int:
+        if self._epochs is None:
+            raise TypeError("a loader with epochs=None has no length")
+        mix = self._steps.sequence.mix
+        return math.ceil(mix.end_of(self._epochs, mix.start()) / self._steps.topology.step_size)
+
+    def state_dict(self) -> dict[str, str]:
+        return self._cursor.to_state()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._cursor = Cursor.from_state(state_dict, self._steps.sequence.fingerprint)
+        self._just_loaded = True
+
+
+def _unchanged(item: Any) -> Any:
+    return item

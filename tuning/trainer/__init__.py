@@ -1,0 +1,1 @@
+"""TRL's SFTTrainer, fed by our loader."""

@@ -1,0 +1,39 @@
+"""Find the checkpoint to resume from. A run that was killed may have left its newest one half written."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+
+from tuning.errors import TuningError
+from tuning.log import log
+
+
+def checkpoints(output_dir: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
+
+
+def find_checkpoint(wanted: bool | str | os.PathLike[str], output_dir: Path) -> tuple[Path, dict[str, Any]]:
+    """The checkpoint and its trainer state. `wanted` is a checkpoint, a folder of them, or True for `output_dir`."""
+    folder = output_dir if isinstance(wanted, bool) else Path(wanted)
+    for checkpoint in checkpoints(folder) or [folder]:
+        if state := _trainer_state(checkpoint):
+            return checkpoint, state
+        if checkpoint != folder:
+            log.warning(f"skipping {checkpoint}, which is incomplete")
+    raise TuningError(
+        f"found no whole checkpoint in {folder}. Check the path, or start without resume_from_checkpoint."
+    )
+
+
+def _trainer_state(checkpoint: Path) -> dict[str, Any] | None:
+    """It is written last, so a checkpoint is whole if it is."""
+    try:
+        return dict(json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()))
+    except (OSError, ValueError):
+        return None
