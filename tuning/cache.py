@@ -32,7 +32,7 @@ class Cache:
 
     def file(self, key: object, make: Callable[[], Iterable[pa.RecordBatch]]) -> Path:
         """The file for `key`, which is written from `make()` if it is missing or was cut short."""
-        name = xxhash.xxh3_128_hexdigest(json.dumps([_code(), key], default=repr).encode())
+        name = xxhash.xxh3_128_hexdigest(json.dumps([_code(), key]).encode())
         path = self.folder / name[:2] / f"{name}.arrow"
         with file_errors(f"use the cache in {self.folder}", "Make room, or set `cache_dir` or TUNING_CACHE."):
             if not _is_whole(path):

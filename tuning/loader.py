@@ -79,6 +79,8 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
     ) -> None:
         if epochs is not None and (epochs < 1 or epochs != int(epochs)):
             raise TuningError(f"epochs must be a whole number of at least 1, or None for no end; found {epochs}.")
+        if not options.get("in_order", True):
+            raise TuningError("in_order=False would make the cursor wrong. Leave it out.")
         self.stop = Stop()
         """An end that holds whatever `epochs` says."""
         self._epochs, self._rewinds, self._just_loaded = epochs, rewinds, False

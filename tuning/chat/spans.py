@@ -35,7 +35,9 @@ class ReplyFinder:
         before, after = _frame(template, Conversation([question, reply]))
         if not after.strip():
             raise TuningError(f"the chat template ends a reply with nothing, so a model can't learn to stop. {_REMEDY}")
-        return cls(template, before.removeprefix(prompt) if before.startswith(prompt) else "", after.rstrip())
+        # A template with no generation prompt doesn't say where its header ends, so only the reply is sure.
+        prompts = before.startswith(prompt) and prompt != template.render(Conversation([question]))
+        return cls(template, before.removeprefix(prompt) if prompts else "", after.rstrip())
 
     def find(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The rendered conversation, and the spans to train: each reply with its opening and closing."""

@@ -48,9 +48,11 @@ def train(context: typer.Context, model: Model, flags: DataFlags) -> None:
     --use-peft. --resume-from-checkpoint alone resumes from the newest whole checkpoint in --output-dir.
     """
     config = flags.config()
-    from tuning.cli.train import run_training
+    from tuning.cli.train import parse_trl_flags, run_training
 
-    print(f"Saved the model to {run_training(config, model, flags.seed, context.args)}")
+    own_flags = [flag for parameter in context.command.params for flag in parameter.opts]
+    given = parse_trl_flags(context.args, own_flags) | ({} if flags.seed is None else {"seed": flags.seed})
+    print(f"Saved the model to {run_training(config, model, given)}")
 
 
 @app.command()

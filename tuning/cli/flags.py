@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from tuning.processor import DataProcessor
 
 _SWITCHES = ("packing", "shuffle")
-_ONCE = {"data-config", "data-config-path", "data-config-data-path", "data-path", "training-data-path"}
+# Given twice, in either spelling, the first would be dropped without a word.
+_ONCE = (("--data-config", "--data-config-path"), ("--data-path", "--training-data-path"), ("--data-config-data-path",))
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -109,11 +110,11 @@ def normalized(arguments: list[str]) -> list[str]:
     words: list[str] = []
     for argument in arguments:
         flag = re.fullmatch(r"--([\w-]+)(=.*)?", argument, re.DOTALL)
-        name = flag[1].replace("_", "-") if flag else None
-        if name in _ONCE and any(word.partition("=")[0] == f"--{name}" for word in words):
-            raise TuningError(f"--{name} is given twice. For several files use a glob, a folder or a config.")
-        words.append(f"--{name}{flag[2] or ''}" if flag else argument)
+        words.append(f"--{flag[1].replace('_', '-')}{flag[2] or ''}" if flag else argument)
         _fold_switch(words)
+    for spellings in _ONCE:
+        if sum(word.partition("=")[0] in spellings for word in words) > 1:
+            raise TuningError(f"{spellings[0]} is given twice. For several files use a glob, a folder or one config.")
     return words
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -11,18 +12,21 @@ from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 from tuning.cli.flags import open_data
 from tuning.errors import TuningError, described, unknown
 from tuning.spec.config import DataConfig
+from tuning.trainer.checkpoints import find_checkpoint
 from tuning.trainer.sft import StatefulSFTTrainer
 
 
-def run_training(config: DataConfig, model: str, seed: int | None, words: list[str]) -> str:
-    """Returns the folder of the saved model."""
-    given = _parse(words) | ({} if seed is None else {"seed": seed})
+def run_training(config: DataConfig, model: str, given: dict[str, Any]) -> str:
+    """`given` holds TRL's flags. Returns the folder of the saved model."""
     model_args: ModelConfig = _build(ModelConfig, given)
+    if not model_args.use_peft and any(name.startswith("lora_") for name in given):
+        raise TuningError("LoRA flags have no effect without --use-peft. Add it, or leave them out.")
     loading = {"revision": model_args.model_revision, "trust_remote_code": given.get("trust_remote_code", False)}
     data = open_data(config, model, **loading)
     args: SFTConfig = _build(SFTConfig, _defaults(given, "validation" in data.splits) | given)
     loading |= {"attn_implementation": model_args.attn_implementation, "dtype": model_args.dtype}
     args.model_init_kwargs = loading | dict(args.model_init_kwargs or {})
+    checkpoint = _checkpoint(args.resume_from_checkpoint, Path(args.output_dir))
     try:
         adapters = {
             "peft_config": get_peft_config(model_args),
@@ -31,7 +35,7 @@ def run_training(config: DataConfig, model: str, seed: int | None, words: list[s
         trainer = StatefulSFTTrainer(model, args, data, **adapters)
     except (OSError, ValueError, ImportError) as error:
         raise TuningError(f"can't set up {model!r} for training: {described(error)}") from error
-    trainer.train(_resume(args.resume_from_checkpoint))
+    trainer.train(checkpoint)
     trainer.save_model()
     trainer.save_state()
     trainer.end()
@@ -45,8 +49,10 @@ def _defaults(given: dict[str, Any], has_validation: bool) -> dict[str, Any]:
     return {"eval_strategy": evaluation, **({"use_cpu": True, "bf16": False} if on_cpu else {})}
 
 
-def _resume(value: str | None) -> bool | str | None:
-    return {"true": True, "false": False}.get(str(value).lower(), value)
+def _checkpoint(flag: str | None, output_dir: Path) -> Path | None:
+    """Looked for before the model is loaded, which can take minutes."""
+    wanted = {"true": True, "false": False}.get(str(flag).lower(), flag)
+    return find_checkpoint(wanted, output_dir)[0] if wanted else None
 
 
 class _Parser(HfArgumentParser):  # type: ignore[misc]
@@ -54,7 +60,7 @@ class _Parser(HfArgumentParser):  # type: ignore[misc]
         raise TuningError(f"{message}.")
 
 
-def _parse(words: list[str]) -> dict[str, Any]:
+def parse_trl_flags(words: list[str], own_flags: list[str]) -> dict[str, Any]:
     """Only the flags that were given."""
     parser = _Parser([SFTConfig, ModelConfig], allow_abbrev=False)
     for action in parser._actions:
@@ -64,7 +70,7 @@ def _parse(words: list[str]) -> dict[str, Any]:
             action.nargs, action.const = "?", "true"
     given, rest = parser.parse_known_args(words)
     for word in rest:
-        flags = [flag for action in parser._actions for flag in action.option_strings if "_" not in flag]
+        flags = own_flags + [flag for action in parser._actions for flag in action.option_strings if "_" not in flag]
         raise TuningError(
             unknown("flag", word.partition("=")[0], flags) if word.startswith("-") else f"stray word {word!r}."
         )

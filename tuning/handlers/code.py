@@ -1,6 +1,8 @@
 """Digests of code, so that the cache never serves what other code made."""
 
 import inspect
+import io
+import pickle
 import site
 import sys
 import sysconfig
@@ -36,6 +38,17 @@ def code_digest(function: Callable[..., Any]) -> str:
     files = [file, *_imported_files(inner.__globals__, {file})]
     identity = (inner.__qualname__, inner.__code__.co_firstlineno, list(_behaviour(inner.__code__)), _captured(inner))
     return _digest([repr(identity).encode(), *(path.read_bytes() for path in files)])
+
+
+def value_digest(value: object) -> str:
+    """Of its pickle, since a repr may leave things out. A value without one gets a digest that no other run shares."""
+    pickler = pickle.Pickler(buffer := io.BytesIO())
+    pickler.fast = True  # Without a memo, equal values give equal bytes.
+    try:
+        pickler.dump(value)
+    except Exception:
+        return uuid.uuid4().hex
+    return _digest([buffer.getvalue()])
 
 
 def _imported_files(namespace: dict[str, Any], seen: set[Path]) -> Iterator[Path]:

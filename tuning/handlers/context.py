@@ -16,7 +16,10 @@ class Context:
     """Rows, by reason."""
 
     def truncate(self, example: Example, limit: int) -> Example:
+        """What is left with nothing to train isn't counted here, since it will be dropped."""
         if len(example) <= limit:
             return example
-        self.counts.update(examples_cut=1, tokens_cut=len(example) - limit)
-        return example.cut(0, limit)
+        kept = example.cut(0, limit)
+        if kept.trained_tokens:
+            self.counts.update(examples_cut=1, tokens_cut=len(example) - limit)
+        return kept

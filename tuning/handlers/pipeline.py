@@ -34,7 +34,7 @@ class Recipe:
     max_seq_length: int
 
     def describe(self) -> list[object]:
-        steps = [step.describe() for step in self.steps]
+        steps = [step.digest for step in self.steps]
         return [self.encoder.digest, steps, self.shape, self.columns, self.group_by, self.max_seq_length]
 
 

@@ -4,9 +4,11 @@ import inspect
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tuning.errors import TuningError, described, located
+from tuning.handlers.code import value_digest
 from tuning.handlers.registry import Handler
 from tuning.sources.chunk import Row
 
@@ -20,9 +22,10 @@ class Step:
     """The keywords that come from the pipeline, not from the config."""
     remove_columns: str | list[str]
 
-    def describe(self) -> list[object]:
-        """All that decides what the step does."""
-        return [self.name, self.handler.digest, self.arguments, self.remove_columns]
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides what the step does."""
+        return value_digest([self.name, self.handler.digest, self.arguments, self.remove_columns])
 
     def __call__(self, row: Row, supplies: Mapping[str, object]) -> list[Row]:
         with located(f"handler {self.name}"):

@@ -42,7 +42,9 @@ def is_repository(path: str, dataset: DataSetConfig) -> bool:
         card = local / "README.md"
         declared = card.is_file() and re.match(rb"---(?:(?!\n---).)*\nconfigs:", card.read_bytes(), re.DOTALL)
         return local.is_dir() and not dataset.builder and bool(declared or dataset.subset)
-    return bool(_HUB_ID.fullmatch(path)) and local.suffix.lower() not in FORMATS and not dataset.builder
+    # `data/typo` beside a folder `data` is a wrong path, not a stranger's dataset.
+    meant_locally = dataset.builder or local.suffix.lower() in FORMATS or local.parent.is_dir()
+    return bool(_HUB_ID.fullmatch(path)) and not meant_locally
 
 
 def matches(path: str) -> list[Path]:

@@ -22,6 +22,8 @@ PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets"
 class ProcessorConfig(Model):
     """What holds for all datasets."""
 
+    home = "under `dataprocessor`"
+
     type: Literal["default"] = "default"
     """Which loader to build."""
     seed: int = 42

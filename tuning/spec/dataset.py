@@ -78,6 +78,8 @@ class HandlerConfig(Model):
 class DataSetConfig(Model):
     """One dataset: where its rows are, how they become examples, and its part in the mix."""
 
+    home = "in an entry of `datasets`"
+
     data_paths: Paths = Field(min_length=1)
     """Files, folders, globs or a Hub id. A relative path is tried from the config's folder, then the working one."""
     name: str = Field(default_factory=lambda given: _name_from(given.get("data_paths")), min_length=1)

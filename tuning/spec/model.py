@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
@@ -23,13 +23,21 @@ class Model(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
+    home: ClassVar[str] = ""
+    """Where in a config the model's keys stand."""
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, Mapping) else ():
             if key not in cls.model_fields:
-                raise mistake(unknown("key", key, cls.model_fields), str(key))
+                raise mistake(cls._misplaced(key) or unknown("key", key, cls.model_fields), str(key))
         return given
+
+    @classmethod
+    def _misplaced(cls, key: object) -> str | None:
+        homes = (model.home for model in Model.__subclasses__() if model.home and key in model.model_fields)
+        return next((f"the key {key!r} belongs {home}. Move it there." for home in homes), None)
 
 
 def mistake(message: str, *keys: str | int) -> PydanticCustomError:
@@ -41,6 +49,8 @@ def explain(error: ValidationError, origin: Origin, prefix: Keys = ()) -> Tuning
     """One line for each of pydantic's findings."""
     lines = []
     for finding in error.errors():
+        if finding["type"] == "default_factory_not_called":  # It only follows from another finding.
+            continue
         keys = (*prefix, *finding["loc"], *finding.get("ctx", {}).get("keys", ()))
         lines.append(f"{origin.place(keys)}: {_problem(finding)}")
     return TuningError("\n".join(lines))

@@ -21,7 +21,8 @@ def checkpoints(output_dir: Path) -> list[Path]:
 def find_checkpoint(wanted: bool | str | os.PathLike[str], output_dir: Path) -> tuple[Path, dict[str, Any]]:
     """The checkpoint and its trainer state. `wanted` is a checkpoint, a folder of them, or True for `output_dir`."""
     folder = output_dir if isinstance(wanted, bool) else Path(wanted)
-    for checkpoint in checkpoints(folder) or [folder]:
+    # An output folder has a trainer state too, but is no checkpoint.
+    for checkpoint in checkpoints(folder) or [folder] * (folder.resolve() != output_dir.resolve()):
         if state := _trainer_state(checkpoint):
             return checkpoint, state
         if checkpoint != folder:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from trl import SFTConfig, SFTTrainer
 
@@ -68,6 +68,8 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             checkpoint, state = find_checkpoint(resume_from_checkpoint, output_dir)
             steps_done, self._resumed = state["global_step"], state["stateful_callbacks"].get(STATE_KEY)
             self._restore_cursor(loader, checkpoint)
+            if not (checkpoint / SCHEDULER_NAME).exists() and not self.is_deepspeed_enabled:
+                log.warning(f"{checkpoint} holds only the model, so the optimizer and its schedule start afresh")
         elif checkpoints(output_dir):
             log.warning(
                 f"{output_dir} holds checkpoints of an earlier run, which a later resume may take for this run's"
@@ -110,7 +112,7 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             return
         with located(checkpoint):
             if self._resumed is None:
-                raise TuningError("it was saved by another trainer, and has no cursor. Set --ignore-data-skip.")
+                raise TuningError("it has no cursor, so it is no checkpoint of this trainer. Set --ignore-data-skip.")
             loader.load_state_dict(self._resumed)
         log.info(f"resuming from {checkpoint}, after {loader.position.drawn:,} examples")
 
@@ -141,6 +143,7 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             "num_tokens": self._total_train_tokens,
         }
         super()._save_checkpoint(model, trial)
+        del self.state.stateful_callbacks[STATE_KEY]  # It is true of this step only.
 
     def _load_callback_state(self) -> None:
         self.state.stateful_callbacks.pop(STATE_KEY, None)  # It belongs to no callback.

@@ -1,0 +1,218 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support import TUNING, run_tuning, sums, trained, write, write_jsonl
+from tuning import DataConfig
+from tuning.cli import main
+
+PLUGIN = """
+from tuning import handler
+
+@handler
+def shout(row, *, end: str = "!"):
+    return {"text": row["text"].upper() + end}
+"""
+SHOUTING = "datasets:\n  - data_paths: [a.jsonl]\n    data_handlers: [{name: shout}]\n"
+
+
+@pytest.fixture
+def tuning(monkeypatch, capsys):
+    """Runs the command line in this process, which saves its imports. Gives the status, stdout and stderr."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["tuning", *map(str, words)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def prepare(tuning, tiny_model):
+    def run(*words):
+        status, _, errors = tuning("prepare", "--model", tiny_model, "--output-dir", "out", *words)
+        assert status == 0, errors
+        return pq.read_table("out/train_dataset").to_pylist(), json.loads(Path("out/manifest.json").read_text())
+
+    return run
+
+
+def imported(*words):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *TUNING[1:], *words], capture_output=True, text=True, check=True
+    )
+    return {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_heavy_libraries_load_only_when_needed(tiny_model):
+    write_jsonl("a.jsonl", sums(2))
+    config = write(
+        "c.yaml", SHOUTING.replace("{name: shout}", "{name: tokenize, arguments: {text_column_name: answer}}")
+    )
+    assert not {"torch", "transformers", "datasets"} & (imported("--help") | imported("validate", config))
+    loaded = imported("prepare", "--data-config", config, "--model", tiny_model, "--output-dir", "out")
+    assert "transformers" in loaded
+    assert "trl" not in loaded
+
+
+def test_validate(tuning, caplog):
+    assert tuning("validate", write("c.yaml", "datasets: [{data_paths: [a.jsonl]}]")) == (
+        0,
+        "The config is valid. Datasets: a\n",
+        "",
+    )
+    assert "no file or folder matches a.jsonl" in caplog.text
+    assert "unknown handler 'shout'" in tuning("validate", "--data_config_path", write("c.yaml", SHOUTING))[2]
+    assert tuning("validate", "c.yaml", "--plugin", write("mine.py", PLUGIN))[0] == 0
+
+
+def test_schema(tuning):
+    schema = json.loads(tuning("schema")[1])
+    assert schema["$defs"]["DataSetConfig"]["required"] == ["data_paths"]
+    assert schema["$defs"]["ProcessorConfig"]["properties"]["seed"]["description"] == "Decides the split and the order."
+
+
+def test_each_listed_preset_prints_as_a_config(tuning):
+    names = [line.split()[0] for line in tuning("presets")[1].splitlines()]
+    assert len(names) == 6
+    for name in names:
+        assert DataConfig.from_file(write("c.yaml", tuning("presets", name)[1])).datasets[0].shape == name
+
+
+def test_the_three_ways_in_export_the_same(prepare):
+    path = write_jsonl("a.jsonl", sums(20))
+    by_path = prepare("--data-path", path)
+    assert prepare("--data_config_name", "instruction", "--data_config_data_path", path) == by_path
+    assert prepare("--data-config", write("c.yaml", f"datasets: [{{data_paths: [{path}]}}]")) == by_path
+
+
+@pytest.mark.parametrize(
+    ("words", "settings"),
+    [
+        ([], {"packing": True, "max_seq_length": 100, "seed": 3}),
+        (["--packing", "False", "--max_length=80"], {"packing": False, "max_seq_length": 80}),
+        (["--no-packing", "--shuffle=false", "--seed", "1"], {"packing": False, "shuffle": False, "seed": 1}),
+        (
+            ["--packing", "--seed", "1", "--data-seed", "2", "--epochs", "2"],
+            {"packing": True, "seed": 2, "epochs": [2, 2]},
+        ),
+    ],
+)
+def test_flags_override_the_config(prepare, words, settings):
+    write_jsonl("a.jsonl", sums(3))
+    text = "dataprocessor: {packing: true, max_seq_length: 100, seed: 3}\ndatasets: [{data_paths: [a.jsonl]}]"
+    _, manifest = prepare("--data-config", write("c.yaml", text), *words)
+    assert {key: manifest[key] for key in settings} == settings
+
+
+def test_dataset_text_field_names_the_text(prepare, smol):
+    [example], _ = prepare("--data-path", write_jsonl("a.jsonl", sums(1)), "--dataset_text_field", "question")
+    assert trained(smol, example) == ["What is 0 + 0?<|im_end|>"]
+
+
+def test_a_plugin_may_be_a_module_or_an_entry_point():
+    write("c.yaml", SHOUTING)
+    write("shouting.py", PLUGIN)
+    assert run_tuning("validate", "c.yaml").returncode == 1
+    assert run_tuning("validate", "c.yaml", "--plugin", "shouting").returncode == 0
+    write("shouting-1.dist-info/METADATA", "Name: shouting\nVersion: 1\n")
+    write("shouting-1.dist-info/entry_points.txt", "[tuning.plugins]\nshouting = shouting\n")
+    assert run_tuning("validate", "c.yaml").returncode == 0
+
+
+def test_a_second_prepare_tokenizes_nothing_and_a_terminal_shows_progress(tiny_model, smol):
+    write_jsonl("a.jsonl", [{"text": "hello"}])
+    words = ["prepare", "--data-config", write("c.yaml", SHOUTING), "--plugin", write("mine.py", PLUGIN)]
+    words += ["--model", tiny_model, "--output-dir", "out"]
+    first = run_tuning(*words)
+    assert first.stdout == "Exported 1 training and 0 validation examples to out\n"
+    assert "0 of 1 chunks from the cache" in first.stderr
+    screen, terminal = pty.openpty()
+    subprocess.run([*TUNING, *words], stderr=terminal, env={**os.environ, "TERM": "xterm"}, check=True)
+    shown = os.read(screen, 1 << 16).decode()
+    assert "Preparing a" in shown
+    assert "1 of 1 chunks from the cache" in shown
+    assert trained(smol, pq.read_table("out/train_dataset").to_pylist()[0]) == ["HELLO!<|im_end|>"]
+
+
+def test_cache_shows_and_clears_only_its_own_files(tuning, prepare):
+    prepare("--data-path", write_jsonl("a.jsonl", sums(2)))
+    mine = Path(write(".cache/ab/mine.arrow", "x"))
+    assert ".cache: 1 files" in tuning("cache")[1]
+    assert "cleared 1 files" in tuning("cache", "--clear")[1]
+    assert [path for path in Path(".cache").rglob("*") if path.is_file()] == [mine]
+
+
+@pytest.mark.parametrize("command", ["prepare", "train"])
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--data-path nope.jsonl", "no file or folder matches nope.jsonl"),
+        ("--data-path empty.jsonl", "empty.jsonl is empty"),
+        ("--data-path broken.jsonl", "broken.jsonl, line 2: not valid JSON"),
+        ("--data-path a.jsonl --dataset-text-field txt", "unknown column 'txt'. Did you mean 'text'?"),
+        ("--data-config c.yaml", "c.yaml, line 3, datasets[0].data_handlers[0].name: unknown handler 'shout'"),
+        ("--data-config c.yaml --plugin nope.py", "can't read the plugin"),
+        ("--data-config c.yaml --plugin a.jsonl.py", "can't load the plugin a.jsonl.py: ZeroDivisionError"),
+        ("--data-config-name txt --data-config-data-path a.jsonl", "unknown preset 'txt'. Did you mean 'text'?"),
+        ("--data-config-name text", "exactly one of three ways"),
+        ("--data-config c.yaml --data-path a.jsonl", "exactly one of three ways"),
+        ("--data-path a.jsonl --training_data_path b.jsonl", "--data-path is given twice"),
+        ("--data-path a.jsonl --max-seq-length 0", "max_seq_length: Input should be greater than or equal to 2"),
+        ("--data-path a.jsonl --model ./nope", "can't load a tokenizer from './nope'"),
+    ],
+)
+def test_a_mistake_is_one_message_and_no_output(tuning, tiny_model, command, words, message):
+    files = {"a.jsonl": '{"text": "a"}', "empty.jsonl": "", "broken.jsonl": '{"text": "a"}\n{"te', "c.yaml": SHOUTING}
+    for name, text in {**files, "a.jsonl.py": "1 / 0"}.items():
+        write(name, text)
+    status, out, errors = tuning(command, "--model", tiny_model, "--output-dir", "out", *words.split())
+    assert (status, out, errors.count("\n")) == (1, "", 1)
+    assert errors.startswith("error: ")
+    assert message in errors
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--max-step 3", "unknown flag '--max-step'. Did you mean '--max-steps'?"),
+        ("--packng", "unknown flag '--packng'. Did you mean '--packing'?"),
+        ("--max-steps many", "invalid int value: 'many'"),
+        ("--lr-scheduler-type wavy", "wavy"),
+        ("--eval-strategy epoch", "there is no validation data"),
+        ("--resume-from-checkpoint", "found no whole checkpoint in out"),
+        ("--dataloader-drop-last", "no example is dropped"),
+        ("--lora-r 4", "--use-peft"),
+        ("--use-peft --lora-target-modules nope", "can't set up"),
+    ],
+)
+def test_a_mistake_in_trls_flags_is_one_message_and_no_output(tuning, tiny_model, words, message):
+    data = write_jsonl("a.jsonl", sums(2))
+    status, _, errors = tuning(
+        "train", "--model", tiny_model, "--data-path", data, "--output-dir", "out", *words.split()
+    )
+    assert status == 1
+    assert message in errors.splitlines()[-1]
+    assert not Path("out").exists()
+
+
+def test_train_evaluates_what_is_held_out_and_saves_a_lora_adapter(tuning, tiny_model):
+    write_jsonl("a.jsonl", sums(12))
+    config = write("c.yaml", "datasets: [{data_paths: [a.jsonl], split: {validation: 4}}]")
+    flags = "--output_dir out --use_peft --lora_r 2 --learning_rate 0.05 --num_train_epochs 4 --bf16 False"
+    status, out, _ = tuning("train", "--model", tiny_model, "--data-config", config, *flags.split())
+    assert (status, out.splitlines()[-1]) == (0, "Saved the model to out")
+    assert json.loads(Path("out/adapter_config.json").read_text())["r"] == 2
+    log = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
+    losses = [entry["eval_loss"] for entry in log if "eval_loss" in entry]
+    assert len(losses) == 4
+    assert losses[-1] < losses[0]

@@ -1,0 +1,215 @@
+import pytest
+
+from tests.support import chat, trained, write, write_jsonl
+from tuning import DataConfig, DataProcessor, TuningError, handler
+
+EOS = "<|im_end|>"
+ROW = {"Tweet text": "Late again", "label": "complaint", "id": "007"}
+
+
+def step(name, **arguments):
+    return {"name": name, "arguments": arguments}
+
+
+@pytest.fixture
+def handled(examples):
+    """The rows that come out of `steps`."""
+
+    def run(rows, *steps):
+        seen = []
+
+        @handler
+        def record(row):
+            seen.append(row)
+            return {"text": "done"}
+
+        examples(rows, data_handlers=[*steps, step("record")])
+        return seen
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("entry", "result"),
+    [
+        (step("rename_columns", column_mapping={"a": "b", "b": "a"}), {"a": "2", "b": "1"}),
+        (step("select_columns", column_names=["b"]), {"b": "2"}),
+        (step("retain_columns", columns=["b"]), {"b": "2"}),
+        (step("remove_columns", column_names="b"), {"a": "1"}),
+        (step("duplicate_columns", existing_column_name="a", new_column_name="c"), {"a": "1", "b": "2", "c": "1"}),
+        (step("add_tokenizer_eos_token", dataset_text_field="a"), {"a": "1" + EOS, "b": "2"}),
+        (
+            step("render_template", jinja_template="{{a}}{{b}}", dataset_text_field="a", remove_columns="all"),
+            {"a": "12"},
+        ),
+        (step("duplicate_columns", existing_column_name="a", new_column_name="b", remove_columns="a"), {"b": "1"}),
+        (step("select_columns", fn_kwargs={"column_names": ["a"]}, batched=True, num_proc=4, desc="x"), {"a": "1"}),
+    ],
+)
+def test_handlers_of_columns(handled, entry, result):
+    assert handled([{"a": "1", "b": "2"}], entry) == [result]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        step("skip_samples_with_large_columns", column_name="a", max_allowed_length=2),
+        step("skip_large_text", column_name="a", max_length=2),
+    ],
+)
+def test_large_rows_are_skipped_and_counted(handled, caplog, entry):
+    assert handled([{"a": "xy"}, {"a": "xyz"}, {"a": [1, 2, 3]}], entry) == [{"a": "xy"}]
+    assert f"2 of 3 rows dropped by the handler {entry['name']}" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["apply_custom_jinja_template", "apply_custom_data_formatting_template"])
+def test_what_a_template_writes_is_the_text_under_any_later_name(examples, smol, name):
+    template = "{{Tweet text}}/{{ element['id'] }}/{{ label or id }}{{ eos_token }}"
+    steps = [
+        step(name, formatted_text_column_name="out", template=template),
+        step("rename_columns", column_mapping={"out": "x"}),
+    ]
+    [example] = examples([{**ROW, "text": "not this", "id": "{{ 7 * 7 }}"}], data_handlers=steps)
+    assert trained(smol, example) == ["Late again/{{ 7 * 7 }}/complaint" + EOS]
+
+
+def test_templates_that_write_a_whole_shape_keep_its_mask(examples, smol):
+    templates = {"prompt": "{{ id }}:", "completion": " {{ label }}"}
+    steps = [
+        step("render_template", formatted_text_column_name=name, template=text) for name, text in templates.items()
+    ]
+    assert trained(smol, examples([ROW], data_handlers=steps)[0]) == [" complaint" + EOS]
+
+
+@pytest.mark.parametrize("named", [{}, {"conversation_column_name": "messages"}])
+def test_a_rendered_chat_is_all_trained_and_says_so(examples, smol, caplog, named):
+    messages = chat("a", "b")
+    steps = [step("apply_tokenizer_chat_template", formatted_text_column_name="out", **named)]
+    [example] = examples([{"messages": messages}], data_handlers=steps)
+    assert example["labels"] == smol.apply_chat_template(messages)["input_ids"]
+    assert caplog.text.count("user turns are trained too") == 1
+
+
+def test_a_template_may_take_the_whole_row_as_messages(examples, smol):
+    template = "{% for m in messages['messages'] %}{{ m.content }}{% endfor %}{{ messages['id'] }}"
+    steps = [step("apply_tokenizer_chat_template", formatted_text_column_name="out")]
+    [example] = examples(
+        [{"messages": chat("a", "b"), "id": 3}], settings={"chat_template": template}, data_handlers=steps
+    )
+    assert trained(smol, example) == ["ab3" + EOS]
+
+
+def test_tokenize_adds_no_eos_and_counts_what_it_cuts(examples, smol, caplog):
+    ids = smol("one two three")["input_ids"]
+    for arguments, expected in [({}, ids), ({"max_length": 2, "truncation": False}, ids), ({"max_length": 2}, ids[:2])]:
+        [example] = examples(
+            [{"a": "one two three"}], data_handlers=[step("tokenize", text_column_name="a", **arguments)]
+        )
+        assert example["labels"] == expected
+    assert caplog.text.count("1 examples truncated, losing 1 tokens") == 1
+
+
+@pytest.mark.parametrize(("eos", "end"), [(True, EOS), (False, "")])
+def test_input_masking(examples, smol, eos, end):
+    arguments = {"input_field_name": "Tweet text", "output_column_name": "label", "add_eos_token": eos}
+    [example] = examples([ROW], data_handlers=[step("tokenize_and_apply_input_masking", fn_kwargs=arguments)])
+    assert (smol.decode(example["input_ids"]), trained(smol, example)) == (
+        "Late again complaint" + end,
+        [" complaint" + end],
+    )
+
+
+def test_chat_masking_equals_the_chat_shape(examples):
+    messages = chat("a", "b", "c", "d")
+    [expected] = examples([{"messages": messages}])
+    name = "tokenize_and_apply_chat_template_with_masking"
+    assert examples([{"talk": messages}], data_handlers=[step(name, conversation_column="talk")]) == [expected]
+    [cut] = examples([{"messages": messages}], data_handlers=[step(name, max_seq_length=len(expected["labels"]) - 3)])
+    assert cut["labels"] == expected["labels"][:-3]
+
+
+def test_a_custom_handler_gets_checked_arguments_and_the_tokenizer(examples, smol):
+    @handler
+    def sentences(row: dict, *, tokenizer: "OnlyForTypeCheckers", least: int = 1, mark: str = "") -> list | None:  # noqa: F821
+        return [
+            {"text": part + mark} for part in row["text"].split(".") if len(tokenizer.tokenize(part)) >= least
+        ] or None
+
+    made = examples([{"text": "a b.c.d e"}, {"text": "f"}], data_handlers=[step("sentences", least="2")])
+    assert [trained(smol, example) for example in made] == [["a b" + EOS], ["d e" + EOS]]
+
+
+def test_handlers_wait_until_examples_are_needed(processor):
+    calls = []
+
+    @handler
+    def note(row):
+        calls.append(row)
+        return row
+
+    data = processor({"data_paths": ["later.jsonl"], "data_handlers": [step("note")]})
+    write_jsonl("later.jsonl", [{"text": "a"}, {"text": "b"}])
+    assert calls == []
+    data.dataset("train")
+    data.dataloader(1)
+    assert calls == [{"text": "a"}, {"text": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("name: tokenise", r"line 4.*unknown handler 'tokenise'\. Did you mean 'tokenize'"),
+        ("name: tokenize", "line 4.*needs the argument 'text_column_name'"),
+        ("name: tokenize\n      arguments:\n        text_colum_name: a", "line 6.*Did you mean 'text_column_name'"),
+        (
+            "name: tokenize\n      arguments:\n        text_column_name: a\n        max_length: x",
+            "line 7.*valid integer",
+        ),
+        ("name: tokenize\n      arguments: {fn_kwargs: 3}", "line 5.*valid dictionary"),
+        ("name: render_template\n      arguments: {dataset_text_field: a, template: '{{'}", "line 5.*not valid Jinja"),
+    ],
+)
+def test_a_mistake_in_a_handlers_entry_gives_its_line(smol, entry, message):
+    config = DataConfig.from_file(
+        write("c.yaml", f"datasets:\n  - data_paths: [a]\n    data_handlers:\n    - {entry}\n")
+    )
+    with pytest.raises(TuningError, match=f"c.yaml, {message}"):
+        DataProcessor(config, smol)
+
+
+def test_a_stray_argument_under_fn_kwargs_is_only_a_warning(handled, caplog):
+    assert handled([{"a": 1}], step("select_columns", fn_kwargs={"column_names": ["a"], "stray": 1})) == [{"a": 1}]
+    assert "unknown argument 'stray'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        (step("select_columns", column_names=["lable"]), "unknown column 'lable'. Did you mean 'label'"),
+        (step("rename_columns", column_mapping={"id": "label"}), "two columns would get one name"),
+        (step("render_template", dataset_text_field="t", template="{{ nope }}"), "'nope' is undefined.*'label'"),
+        (step("render_template", dataset_text_field="t", template="{{ empty }}"), "null in this row"),
+        (step("render_template", dataset_text_field="t", template="{{ id.__class__.__mro__ }}"), "unsafe"),
+        (step("fails"), r"KeyError: 'nope' \(at .*test_handlers.py, line \d+\)"),
+        (step("returns_text"), "returned 'text'. Return a row"),
+    ],
+)
+def test_a_failing_handler_is_named_with_its_row(examples, entry, message):
+    @handler
+    def fails(row):
+        return row["nope"]
+
+    @handler
+    def returns_text(row):
+        return "text"
+
+    with pytest.raises(TuningError, match=f"rows.jsonl, line 1: handler {entry['name']}: .*{message}"):
+        examples([{**ROW, "empty": None}], data_handlers=[entry])
+
+
+def test_a_built_in_cant_be_replaced():
+    def tokenize(row):
+        return row
+
+    with pytest.raises(TuningError, match="built-in"):
+        handler(tokenize)

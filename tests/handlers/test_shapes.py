@@ -1,0 +1,158 @@
+import pytest
+
+from tests.support import chat, trained
+from tuning import TuningError
+
+EOS = "<|im_end|>"
+SYSTEM = {"role": "system", "content": "S"}
+
+
+@pytest.mark.parametrize(
+    ("row", "messages"),
+    [
+        ({"Question": "q", "ANSWER": 72, "id": 1}, chat("q", "72")),
+        ({"instruction": "i", "input": "", "output": "o", "text": "all of it"}, chat("i", "o")),
+        ({"instruction": "i", "context": "c", "response": "r", "system": None}, chat("i\n\nc", "r")),
+        (
+            {"instruction": "i", "output": "o", "system": "S", "history": [["h", "g"]]},
+            [SYSTEM, *chat("h", "g", "i", "o")],
+        ),
+    ],
+)
+def test_instructions_are_chats(examples, smol, row, messages):
+    [example] = examples([row])
+    assert example["input_ids"] == smol.apply_chat_template(messages)["input_ids"]
+    assert trained(smol, example) == [m["content"] + EOS for m in messages if m["role"] == "assistant"]
+
+
+def test_instructions_without_a_chat_template_have_a_plain_layout(examples, gpt2):
+    [example] = examples([{"instruction": "Add.", "input": "1, 2", "output": "3", "system": "Be brief."}], gpt2)
+    text = "Be brief.\n\n### Instruction:\nAdd.\n\n1, 2\n\n### Response:\n3<|endoftext|>"
+    assert (gpt2.decode(example["input_ids"]), trained(gpt2, example)) == (text, ["3<|endoftext|>"])
+
+
+@pytest.mark.parametrize(
+    ("row", "text", "runs"),
+    [
+        ({"prompt": "Capital: Par", "completion": "is"}, "Capital: Paris", [" Paris"]),
+        ({"prompt": "Q:", "completion": f" A{EOS}"}, "Q: A", [" A"]),
+        ({"input": "Capital:", "output": "Oslo"}, "Capital: Oslo", [" Oslo"]),
+        ({"input": "Capital:\n", "output": "Oslo"}, "Capital:\nOslo", ["Oslo"]),
+        ({"text": "Plain text", "url": "x"}, "Plain text", ["Plain text"]),
+        ({"body": f"Ends itself{EOS}"}, "Ends itself", ["Ends itself"]),
+    ],
+)
+def test_strings_are_joined_tokenized_once_and_end_in_one_eos(examples, smol, row, text, runs):
+    [example] = examples([row])
+    assert example["input_ids"] == smol(text + EOS)["input_ids"]
+    assert trained(smol, example) == [run + EOS for run in runs]
+
+
+def test_a_prompt_of_messages_is_only_context(examples, smol):
+    messages = chat("a", "b", "c", "d")
+    [example] = examples([{"prompt": messages[:3], "completion": messages[3:]}])
+    assert example["input_ids"] == smol.apply_chat_template(messages)["input_ids"]
+    assert trained(smol, example) == ["d" + EOS]
+
+
+@pytest.mark.parametrize(
+    ("more", "ids", "labels"),
+    [
+        ({}, [5, 6, 7, 8], [5, 6, 7, 8]),
+        ({"labels": [-100, -100, 7, 9]}, [5, 6, 7, 8], [-100, -100, 7, 9]),
+        ({"completion_mask": [0, 1, 1, 1], "assistant_masks": [1, 1, 0, 1]}, [5, 6, 7, 8], [-100, 6, -100, 8]),
+        ({"attention_mask": [0, 1, 1, 0], "text": "ignored"}, [6, 7], [6, 7]),
+    ],
+)
+def test_pretokenized_rows_are_trained_as_given(examples, more, ids, labels):
+    assert examples([{"input_ids": [5, 6, 7, 8], **more}]) == [{"input_ids": ids, "labels": labels, "dataset": "rows"}]
+
+
+def test_given_packs_are_kept_and_cut_with_their_lengths(examples):
+    rows = [{"input_ids": [5, 6, 7, 8, 9, 10, 11], "seq_lengths": [2, 4, 1]}, {"input_ids": [1, 2]}]
+    assert [example["seq_lengths"] for example in examples(rows, settings={"max_seq_length": 5})] == [[2, 3], [2]]
+
+
+def test_the_choice_is_announced_in_one_line(examples, caplog):
+    examples([{"question": "q", "answer": "a", "id": 1}])
+    assert "rows: shape instruction, from 'question', 'answer' (ignoring 'id'); training the replies" in caplog.messages
+
+
+def test_columns_and_shape_overrule_detection(examples, smol):
+    row = {"input": "a", "output": "b", "text": "c", "Note": "d"}
+    assert trained(smol, examples([row], shape="text")[0]) == ["c" + EOS]
+    assert trained(smol, examples([row], columns={"text": "note"})[0]) == ["d" + EOS]
+    [as_chat] = examples([row], columns={"system": "Note", "user": "input", "assistant": "text"})
+    assert as_chat["input_ids"] == smol.apply_chat_template([{**SYSTEM, "content": "d"}, *chat("a", "c")])["input_ids"]
+    [joined] = examples([row], shape="input-output", columns={"prompt": "text", "completion": "Note"})
+    assert smol.decode(joined["input_ids"]) == "c d" + EOS
+
+
+def test_an_optional_column_may_first_appear_in_a_later_chunk(examples, smol, monkeypatch):
+    monkeypatch.setattr("tuning.sources.chunk.CHUNK_BYTES", 1)
+    _, later = examples([{"instruction": "i", "output": "o"}, {"instruction": "i", "input": "late", "output": "o"}])
+    assert "i\n\nlate" in smol.decode(later["input_ids"])
+    with pytest.raises(TuningError, match="line 2: unknown column 'instruction'"):
+        examples([{"instruction": "i", "output": "o"}, {"text": "the shape is chosen once"}])
+
+
+@pytest.mark.parametrize("extra", [0, 1, 2, 7])
+def test_long_text_is_split_and_no_token_is_lost(examples, smol, extra):
+    text = " a" * (3 * 8 + extra - 1)
+    pieces = examples([{"text": text}], settings={"max_seq_length": 8})
+    assert [token for piece in pieces for token in piece["labels"]] == smol(text + EOS)["input_ids"]
+    assert all(2 <= len(piece["input_ids"]) <= 8 for piece in pieces)
+
+
+def test_other_long_rows_are_cut_or_dropped_and_counted(examples, smol, caplog):
+    rows = [{"prompt": " a" * 2, "completion": " b" * 9}, {"prompt": " a" * 8, "completion": " b"}]
+    [example] = examples(rows, settings={"max_seq_length": 8})
+    assert trained(smol, example) == [" b" * 6]
+    assert "1 of 2 rows dropped with nothing to train within max_seq_length" in caplog.text
+    assert "1 examples truncated, losing 4 tokens" in caplog.text
+
+
+def test_the_default_length_is_4096_or_the_tokenizers_limit(examples, gpt2):
+    rows = [{"input_ids": [1] * 5000}]
+    assert (len(examples(rows)[0]["input_ids"]), len(examples(rows, gpt2)[0]["input_ids"])) == (4096, 1024)
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "message"),
+    [
+        (
+            [{"Ticket": "a", "Fix": "b"}],
+            {},
+            "no shape fits the columns 'Ticket', 'Fix'.*columns: {user: Ticket, assistant: Fix}",
+        ),
+        ([{"a": 1, "b": 2}], {"shape": "chat"}, "the shape chat doesn't fit.*columns: {messages: a}"),
+        (
+            [{"Ticket": "a", "Fix": "b"}],
+            {"columns": {"text": "Tiket"}},
+            "unknown column 'Tiket'. Did you mean 'Ticket'",
+        ),
+        ([{"a": "a", "b": "b"}], {"columns": {"text": "a", "user": "b"}}, "with the roles 'text', 'user' given"),
+        ([{"question": "q"}, {"question": "q", "answer": "a"}], {}, "line 1: unknown column 'answer'"),
+        ([{"question": "q", "answer": None}], {}, "line 1: the column 'answer' must hold text; found null"),
+        ([{"text": ["a"]}], {}, "line 1: the column 'text' must hold text"),
+        ([{"text": "\ud83d"}], {}, "line 1: .*half of a character"),
+        ([{"text": " "}], {}, "no row is left to use: 1 of 1 rows dropped"),
+        ([{"input_ids": [1, 10**6]}], {}, "line 1: `input_ids` holds 1000000, but the tokenizer's vocabulary"),
+        ([{"input_ids": [1, 2], "labels": [1, -1]}], {}, "line 1: `labels` holds -1"),
+        ([{"input_ids": [1, 2], "labels": [1]}], {}, "line 1: `labels` has 1 values, but `input_ids` has 2"),
+        ([{"input_ids": [1, 2.5]}], {}, "line 1: `input_ids` must be a list of whole numbers"),
+        ([{"input_ids": [1, [2]]}], {}, "line 1: `input_ids` must be a list of whole numbers"),
+        ([{"input_ids": [1, 2], "seq_lengths": [1]}], {}, "line 1: `seq_lengths` must be positive and sum"),
+        ([{"messages": chat("a", "b"), "chosen": "a", "rejected": "b"}], {}, "preference data"),
+        ([{"prompt": "a", "completion": "b", "label": label} for label in (True, False)], {}, "preference data"),
+        ([{"question": "q", "answer": "a", "image": "a.png"}], {}, "holds images"),
+    ],
+)
+def test_rows_that_fit_no_shape_are_refused(examples, rows, keys, message):
+    with pytest.raises(TuningError, match=message):
+        examples(rows, **keys)
+
+
+def test_preference_data_trains_once_told_what_to_train(examples, smol):
+    row = {"prompt": "a", "chosen": " good", "rejected": " bad"}
+    assert trained(smol, examples([row], columns={"completion": "chosen"})[0]) == [" good" + EOS]

@@ -1,0 +1,164 @@
+import itertools
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from tuning.order.deal import Stop, Topology, deal
+from tuning.order.mix import Mix
+from tuning.order.packing import pack
+from tuning.order.shuffle import permutation
+from tuning.order.split import split_examples
+from tuning.order.windows import PreparedWindows, Window
+from tuning.spec.dataset import Split
+
+
+def prepared(size, key=0, pack_length=None):
+    numbers = np.arange(size)
+    return PreparedWindows(numbers, 2 + numbers % 7, np.ones(size, np.uint8), pack_length, (42, key))
+
+
+@dataclass
+class ThreeWindows:
+    """A dataset of 12 examples that is shuffled four at a time."""
+
+    per_pass, cost = 3, 12
+
+    def __post_init__(self):
+        self.built = []
+
+    def window(self, pass_, index):
+        self.built.append((pass_, index))
+        return Window(4 * index + permutation(4, pass_, index), np.arange(5), np.ones(4, int))
+
+
+def plain(draws):
+    return [(draw.dataset, draw.examples.tolist()) for draw in draws]
+
+
+def epochs(mix, count):
+    position = mix.start()
+    return [plain(mix.draws(position, epoch + 1)) for epoch in range(count)]
+
+
+def random_mix(rng):
+    datasets = [prepared(rng.randint(1, 30), key, rng.choice([None, 16])) for key in range(rng.randint(1, 3))]
+    datasets += [ThreeWindows()] * rng.randint(0, 1)
+    weights = rng.choice([None, [rng.randint(1, 9) for _ in datasets]])
+    return Mix(datasets, weights, first_exhausted=rng.random() < 0.5, in_turn=rng.random() < 0.3)
+
+
+def test_the_shuffle_is_pinned_because_saved_cursors_depend_on_it():
+    assert permutation(10, 42, 0, "examples", 0, 0).tolist() == [7, 6, 5, 1, 2, 4, 9, 3, 0, 8]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shares_hold_to_within_one_row_at_every_draw(seed):
+    rng = random.Random(seed)
+    weights = [rng.choice([1, 1, 2, 7, 90]) for _ in range(rng.randint(2, 11))]
+    mix = Mix([prepared(rng.randint(1, 50), key) for key in range(len(weights))], weights)
+    position, counts = mix.start(), np.zeros(len(weights))
+    for drawn in range(1, 500):
+        counts[mix.draw(position).dataset] += 1
+        assert np.abs(counts - drawn * np.array(weights) / sum(weights)).max() < 1
+
+
+def test_with_packing_the_weights_still_count_rows():
+    mix = Mix([prepared(500, 0, 16), prepared(500, 1, 64)], [0.7, 0.3])
+    rows, largest = [0, 0], 0
+    for dataset, examples in epochs(mix, 1)[0]:
+        rows[dataset] += len(examples)
+        largest = max(largest, len(examples))
+        assert abs(rows[0] - 0.7 * sum(rows)) <= largest
+
+
+def test_the_scale_of_weights_doesnt_matter():
+    datasets = [prepared(20, key) for key in range(3)]
+    assert epochs(Mix(datasets, [0.6, 0.3, 0.1]), 2) == epochs(Mix(datasets, [6, 3, 1]), 2)
+
+
+@pytest.mark.parametrize(("first_exhausted", "counts"), [(False, (30, 30)), (True, (10, 9))])
+def test_an_epoch_waits_for_all_datasets_or_for_the_first(first_exhausted, counts):
+    runs = epochs(Mix([prepared(10), prepared(30, 1)], [1, 1], first_exhausted=first_exhausted), 4)
+    assert tuple(sum(dataset == index for dataset, _ in runs[0]) for index in (0, 1)) == counts
+    large = [example for run in runs for dataset, [example] in run if dataset == 1]
+    assert sorted(large[:30]) == list(range(30))
+
+
+def test_without_weights_each_epoch_has_each_example_once_evenly_spread():
+    first, second = epochs(Mix([prepared(30), prepared(10, 1)]), 2)
+    assert first != second
+    for run in (first, second):
+        assert sorted(run) == [(0, [n]) for n in range(30)] + [(1, [n]) for n in range(10)]
+        assert [sum(dataset for dataset, _ in run[start : start + 4]) for start in range(0, 40, 4)] == [1] * 10
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_position_goes_on_as_if_never_stopped_and_knows_what_is_left(seed):
+    mix = random_mix(random.Random(seed))
+    runs = epochs(random_mix(random.Random(seed)), 3)
+    whole = list(itertools.chain(*runs))
+    position, progress = mix.start(), []
+    for done in range(0, len(whole)):
+        if done % 5 == 0:
+            assert plain(mix.draws(position.copy(), 3)) == whole[done:]
+            assert mix.end_of(3, position) == len(whole)
+            assert mix.end_of(1.5, position) == max(done, len(runs[0]) + -(-len(runs[1]) // 2))
+        progress.append(mix.progress(position))
+        mix.draw(position)
+    assert progress == sorted(progress)
+    assert (progress[0], progress[len(runs[0])], mix.progress(position)) == (0, 1, 3)
+
+
+def test_a_resume_builds_only_the_window_that_it_stands_in():
+    mix, fresh = Mix([ThreeWindows()]), ThreeWindows()
+    position = mix.start()
+    for _ in range(12 * 50 + 5):
+        mix.draw(position)
+    assert plain([Mix([fresh]).draw(position.copy())]) == plain([mix.draw(position)])
+    assert fresh.built == [(50, 1)]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_ranks_take_equal_steps_and_together_the_whole_sequence(seed):
+    rng = random.Random(seed)
+    mix, batch_size, world_size = random_mix(rng), rng.randint(1, 5), rng.randint(1, 5)
+    ranks = [
+        deal(mix, mix.start(), Stop(epoch=2), Topology(batch_size, rank, world_size)) for rank in range(world_size)
+    ]
+    steps = list(zip(*ranks, strict=True))
+    assert plain(draw for step in steps for draws, _ in step for draw in draws) == list(
+        itertools.chain(*epochs(mix, 2))
+    )
+    assert all(len(draws) == batch_size for step in steps[:-1] for draws, _ in step)
+    assert np.ptp([len(draws) for draws, _ in steps[-1]]) <= 1
+    assert all(position == step[0][1] for step in steps for _, position in step)
+
+
+def test_packing_is_best_fit_decreasing():
+    assert pack(np.array([2, 5, 4, 7, 1, 3, 8]), 10).tolist() == [0, 1, 1, 2, 1, 2, 0]
+
+
+def test_packs_fit_and_are_nearly_full():
+    lengths = np.random.default_rng(0).integers(20, 900, 25_000)
+    sizes = np.bincount(pack(lengths, 2048), lengths)
+    assert 0 < sizes.min() <= sizes.max() <= 2048
+    assert sizes.mean() > 0.99 * 2048
+
+
+@pytest.mark.parametrize(
+    ("split", "sizes"),
+    [
+        ({"train": 0.95, "validation": 0.05}, (951, 50)),
+        ({"train": 0.5, "validation": 0.1}, (501, 100)),
+        ({"train": 0.25}, (250, 0)),
+        ({"validation": 0.1}, (0, 100)),
+        ({"validation": 30}, (971, 30)),
+        ({"train": 0.1, "validation": 30}, (100, 30)),
+    ],
+)
+def test_a_split_has_its_exact_shares(split, sizes):
+    train, held = split_examples(np.arange(1001), np.ones(1001, np.uint8), Split(**split), 42)
+    assert (len(train), len(held)) == sizes
+    assert not set(train) & set(held)

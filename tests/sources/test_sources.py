@@ -1,0 +1,220 @@
+import csv
+import io
+import json
+import os
+import random
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support import write, write_jsonl
+from tuning import DataSetConfig, TuningError
+from tuning.sources import chunk, loaded
+from tuning.sources.dataset import find_sources
+
+ROWS = [{"a": "007", "b": 'x, "y"\nz\u2028é'}, {"a": "NA", "b": "1e5"}, {"a": "null", "b": "2024-01-02"}]
+
+
+def placed(*paths, side=0, **keys):
+    source = find_sources(DataSetConfig(data_paths=list(paths), **keys))[side]
+    return [(str(place), row) for piece in source.chunks() for place, row in piece.rows()]
+
+
+def read(*paths, **keys):
+    return [row for _, row in placed(*paths, **keys)]
+
+
+def as_table(name, rows, separator=","):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), delimiter=separator)
+    writer.writeheader()
+    writer.writerows(rows)
+    return write(name, text.getvalue())
+
+
+def as_parquet(name, rows):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), name)
+    return name
+
+
+def as_arrow(name, rows, opener):
+    table = pa.Table.from_pylist(rows)
+    with opener(name, table.schema) as writer:
+        writer.write_table(table)
+    return name
+
+
+WRITERS = {
+    "jsonl": lambda rows: write_jsonl("d.jsonl", rows),
+    "jsonl named json": lambda rows: write_jsonl("d.JSON", rows),
+    "jsonl from Windows": lambda rows: write(
+        "d.jsonl", "\ufeff" + "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in rows)
+    ),
+    "array": lambda rows: write("d.json", json.dumps(rows, indent=2)),
+    "array named jsonl": lambda rows: write("d.jsonl", json.dumps(rows)),
+    "indented objects": lambda rows: write("d.json", "\n".join(json.dumps(row, indent=1) for row in rows)),
+    "csv": lambda rows: as_table("d.csv", rows),
+    "semicolons": lambda rows: as_table("d.csv", rows, ";"),
+    "tsv": lambda rows: as_table("d.tsv", rows, "\t"),
+    "parquet": lambda rows: as_parquet("d [1].parquet", rows),
+    "arrow stream": lambda rows: as_arrow("d.arrow", rows, pa.ipc.new_stream),
+    "arrow file": lambda rows: as_arrow("d.arrow", rows, pa.ipc.new_file),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_rows_as_written_wherever_chunks_end(name, monkeypatch):
+    monkeypatch.setattr(chunk, "CHUNK_BYTES", 300)
+    monkeypatch.setattr(loaded, "CHUNK_BYTES", 300)
+    rng = random.Random(0)
+    rows = ROWS + [{"a": str(n), "b": "".join(rng.choices('ab ,;\t"\n[]{}語', k=30))} for n in range(100)]
+    path = WRITERS[name](rows)
+    assert read(path) == rows
+    digests = [piece.digest() for piece in find_sources(DataSetConfig(data_paths=[path]))[0].chunks()]
+    assert len(set(digests)) == len(digests) > 5
+
+
+def test_rows_know_their_place():
+    paths = [
+        write("a.jsonl", '{"a": 1}\n\n{"a": 2}\n'),
+        write("b.json", '[\n {"a": 1},\n {\n  "a": 2\n }, {"a": 3}\n]'),
+        write("c.csv", 'a,b\n1,"two\nlines"\n\n2,x\n'),
+        as_parquet("d.parquet", ROWS[:2]),
+    ]
+    assert [place for place, _ in placed(*paths)] == [
+        *["a.jsonl, line 1", "a.jsonl, line 3", "b.json, line 2", "b.json, line 3", "b.json, line 5"],
+        *["c.csv, line 2", "c.csv, line 5", "d.parquet, row 1", "d.parquet, row 2"],
+    ]
+
+
+def test_json_values_stay_as_written():
+    [row] = read(write("a.jsonl", '{"price": 1.10, "id": 123456789012345678901234567890}'))
+    assert (row["price"], str(row["price"]), row["id"]) == (1.1, "1.10", 123456789012345678901234567890)
+
+
+def test_values_that_datasets_stored_as_json_come_back_as_values():
+    rows = [{"messages": [{"role": "user"}, {"role": "assistant", "n": [1, "2"]}]}]
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    datasets.Dataset.from_list(rows, features=features).to_parquet("a.parquet")
+    assert read("a.parquet") == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "texts"),
+    [
+        ("a.txt", None, ["one", "two", "three"]),
+        ("a.md", None, ["one\ntwo\n\nthree"]),
+        ("a.txt", "paragraph", ["one\ntwo", "three"]),
+        ("a.txt", "file", ["one\ntwo\n\nthree"]),
+    ],
+)
+def test_the_unit_of_text(name, unit, texts):
+    assert read(write(name, "one\r\ntwo\r\n\r\nthree\r\n"), text_unit=unit) == [{"text": text} for text in texts]
+
+
+def test_a_folder_of_documents_gives_a_row_each_and_says_what_it_skips(caplog):
+    for name in ("dev-setup.txt", "test-plan.md", "train-tickets.md", "sub/z.md", "README.md", ".hidden.md", "a.png"):
+        write(f"docs/{name}", f"{name}\n\nmore")
+    names = [row["text"].split()[0] for row in read("docs")]
+    assert names == ["dev-setup.txt", "sub/z.md", "test-plan.md", "train-tickets.md"]
+    assert "not 'README.md', 'a.png'" in caplog.text
+    assert "each file of text is a row" in caplog.text
+
+
+def test_test_files_beside_a_train_file_are_never_trained():
+    for name in ("train-00", "train-01", "more", "test", "maths_valid"):
+        write_jsonl(f"set/{name}.jsonl", [{"a": name}])
+    assert [row["a"] for row in read("set")] == ["more", "train-00", "train-01"]
+    assert read("set", dataset_split_name="test") == [{"a": "test"}]
+    assert read("set", validation_split_name="validation", side=1) == [{"a": "maths_valid"}]
+    with pytest.raises(TuningError, match="unknown split 'tset'"):
+        read("set", dataset_split_name="tset")
+
+
+def test_globs_read_each_file_once_in_order():
+    for name in ("d/b.jsonl", "d/a.jsonl", "d/sub/c.jsonl"):
+        write_jsonl(name, [{"a": name}])
+    assert [row["a"] for row in read("d/*.jsonl")] == ["d/a.jsonl", "d/b.jsonl"]
+    assert [row["a"] for row in read("d/**")] == ["d/a.jsonl", "d/b.jsonl", "d/sub/c.jsonl"]
+
+
+def test_a_validation_file_is_not_trained_though_a_glob_matches_it():
+    write_jsonl("a.jsonl", [{"a": 1}])
+    write_jsonl("held.jsonl", [{"a": 2}])
+    assert read("*.jsonl", validation_paths=["./held.jsonl"]) == [{"a": 1}]
+    with pytest.raises(TuningError, match="validation data is all of its data"):
+        read("a.jsonl", validation_split_name="test")
+
+
+def test_builder_and_load_kwargs():
+    assert read(write("plain", '{"a": "007"}\n{"a": 7}'), builder="json") == [{"a": "007"}, {"a": 7}]
+    assert read(write("a.json", '{"rows": [{"a": "x"}]}'), load_kwargs={"field": "rows"}) == [{"a": "x"}]
+    assert read(as_parquet("a.parquet", ROWS), load_kwargs={"columns": ["a"]}) == [{"a": row["a"]} for row in ROWS]
+
+
+CARD = """---
+configs:
+- config_name: small
+  default: true
+  data_files: [{split: train, path: one.parquet}, {split: test, path: two.parquet}]
+- config_name: large
+  data_files: [{split: train, path: "*.parquet"}]
+---
+"""
+
+
+def test_a_dataset_repository_is_read_by_subset_and_split():
+    write("repo/README.md", CARD)
+    as_parquet("repo/one.parquet", ROWS[:1])
+    as_parquet("repo/two.parquet", ROWS[1:])
+    assert read("repo") == ROWS[:1]
+    assert read("repo", subset="large") == ROWS
+    assert read("repo", validation_split_name="test", side=1) == ROWS[1:]
+    with pytest.raises(TuningError, match=r"can't read repo: .*'huge' not found"):
+        read("repo", subset="huge")
+
+
+def test_an_edit_that_keeps_a_files_size_and_time_is_seen():
+    before = Path(as_parquet("a.parquet", [{"a": "old"}])).stat()
+    assert read("a.parquet") == [{"a": "old"}]
+    os.utime(as_parquet("a.parquet", [{"a": "new"}]), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert read("a.parquet") == [{"a": "new"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "", "a.jsonl is empty"),
+        ("a.jsonl", "\n \n", "a.jsonl is empty"),
+        ("a.json", "[ ]", "a.json is empty"),
+        ("a.csv", "a,b\n", "a.csv is empty"),
+        ("a.txt", "", "a.txt is empty"),
+        ("a.parquet", "", "a.parquet is empty"),
+        ("a.parquet", "not parquet", "can't read a.parquet"),
+        ("a.jsonl", '{"a": 1}\n{"a": 2}\n{"a": "cu\n{"a": 4}\n', "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", '{"a": 1}\n"text"\n', "a.jsonl, line 2: a row must be a JSON object"),
+        ("a.jsonl", b'{"a": 1}\n{"a": "\xff"}\n', "a.jsonl, line 2: not UTF-8"),
+        ("a.json", '[\n{"a": 1},\n{"a": 2}\n{"a": 3}]', "a.json, line 4: not valid JSON"),
+        ("a.json", '[\n{"a": 1},\n{"a": 2}', "a.json, line 3: not valid JSON"),
+        ("a.json", '[{"a": 1}]\n[{"a": 2}]', "a.json, line 2: .*More text follows"),
+        ("a.csv", "a,b\n1,2,3\n", "a.csv, line 2: 3 cells, but the header has 2"),
+        ("a.csv", 'a,b\n1,2\n3,"open\n4,5\n', "a.csv, line 3: not valid CSV"),
+        ("a.csv", "a,a\n1,2\n", "a.csv, line 1: the header names 'a' twice"),
+        ("a.csv", "a,b\n1,2\n".encode("utf-16"), "a.csv, line 1: not UTF-8"),
+        ("a.xyz", "x", "can't tell the format of a.xyz"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(name, content, message):
+    with pytest.raises(TuningError, match=message):
+        read(write(name, content))
+
+
+@pytest.mark.parametrize("path", ["nope.jsonl", "data/nope.jsonl", "nope/*.csv", "nope", "here/typo"])
+def test_a_missing_path_is_named(path):
+    Path("here").mkdir()
+    with pytest.raises(TuningError, match="no file or folder matches"):
+        read(path)

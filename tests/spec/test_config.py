@@ -1,0 +1,114 @@
+import json
+from pathlib import Path
+
+import pydantic
+import pytest
+
+from tests.support import ROOT, write
+from tuning import DataConfig, DataSetConfig, TuningError
+from tuning.spec.config import ProcessorConfig
+
+ONE = "datasets:\n  - data_paths: [a.jsonl]\n"
+
+
+def test_yaml_and_json_give_one_config():
+    values = {"dataprocessor": {"seed": 7}, "datasets": [{"data_paths": ["a.jsonl"], "name": "😀", "sampling": 1e-1}]}
+    text = "dataprocessor: {seed: 7}\n" + ONE + "    name: 😀\n    sampling: {ratio: 1e-1}\n"
+    from_json = DataConfig.from_file(write("c.json", json.dumps(values, indent="\t")))
+    assert from_json == DataConfig.from_file(write("c.yaml", text)) == DataConfig.model_validate(values)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ONE + "    samplng: 0.5\n", r"line 3, datasets\[0\].samplng: unknown key 'samplng'. Did you mean 'sampling'"),
+        ("dataprocesor: {}\n" + ONE, "line 1.*Did you mean 'dataprocessor'"),
+        (ONE + "    split:\n      train: 0.9\n      valdation: 0.1\n", "line 5.*Did you mean 'validation'"),
+        (ONE + "    columns: {asistant: a}\n", "line 3.*Did you mean 'assistant'"),
+        (ONE + "    xyzzy: 1\n", "line 3.*Valid: 'data_paths', 'name'"),
+        (ONE + "    packing: true\n", "line 3.*'packing' belongs under `dataprocessor`"),
+        (ONE + "    sampling: 1\n    sampling: 2\n", "line 4: the key 'sampling' is given twice"),
+        (ONE + "  - data_paths: [b/a.csv]\n", "line 3.*two datasets are called 'a'"),
+        (ONE + "    sampling: 1\n  - data_paths: [b.csv]\n", "line 4.*'b' has no `sampling`"),
+        (ONE + "    sampling: -1\n", "line 3.*greater than or equal to 0; found -1"),
+        (ONE + "    sampling: .inf\n", "line 3.*finite"),
+        (ONE + "    shape: chatt\n", "line 3.*'chat'.*found 'chatt'"),
+        (ONE + "    split: {train: 0.9, validation: 0.2}\n", "line 3.*sum to more than 1"),
+        (ONE + "    split: {validation: 2.5}\n", "line 3.*must be whole"),
+        (ONE + "    split: {}\n", "line 3.*uses no rows"),
+        (ONE + "    validation_split_name: train\n", "line 3.*the split that trains"),
+        (ONE + "dataprocessor:\n  chat_template: a\n  chat_template_path: b\n", "line 5.*Keep one"),
+        ("datasets:\n  - name: a\n", r"line 2, datasets\[0\].data_paths: this key is required"),
+        ("datasets:\n  - data_paths: [3, null]\n", r"line 2, datasets\[0\].data_paths\[1\]: .*found None"),
+        ("datasets: []\n", "line 1.*at least 1"),
+        ("datasets:\n  - a.jsonl\n", "line 2.*a mapping"),
+        ("", "a mapping"),
+        ("datasets:\n\t- a\n", "line 2: not valid YAML"),
+        ("datasets: !!python/object/apply:os.getcwd []\n", "line 1: not valid YAML"),
+        (ONE + "dataprocessor: {chat_template_date: 2025-13-45}\n", "not a valid config"),
+        (b"name: caf\xe9", "not UTF-8"),
+    ],
+)
+def test_a_mistake_is_one_line_with_its_place(text, message):
+    with pytest.raises(TuningError, match=f"^c.yaml.*{message}") as caught:
+        DataConfig.from_file(write("c.yaml", text))
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"datasets": [\n\t{"data_paths": ["a"],\n\t"samplng": 1}]}', "line 3.*'sampling'"), ('{\n"a": }', "line 2")],
+)
+def test_mistakes_in_json_have_lines_too(text, message):
+    with pytest.raises(TuningError, match=message):
+        DataConfig.from_file(write("c.json", text))
+
+
+def test_a_missing_config_is_named():
+    with pytest.raises(TuningError, match=r"can't read nope\.yaml: No such file"):
+        DataConfig.from_file("nope.yaml")
+
+
+def test_model_validate_raises_pydantics_own_error():
+    with pytest.raises(pydantic.ValidationError, match="Did you mean 'sampling'"):
+        DataConfig.model_validate({"datasets": [{"data_paths": ["a"], "samplng": 1}]})
+
+
+def test_datasets_that_dont_train_need_no_weight():
+    others = [{"data_paths": ["b"], "split": {"validation": 0.5}}, {"data_paths": ["c"], "sampling": 0}]
+    config = DataConfig.model_validate({"datasets": [{"data_paths": ["a"], "sampling": 2}, *others]})
+    assert [dataset.trains for dataset in config.datasets] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("x/train.jsonl", "train"),
+        ("maths/*.jsonl", "maths"),
+        ("org/set-v1.5", "set-v1.5"),
+        ("docs/", "docs"),
+        (".", "data"),
+    ],
+)
+def test_the_name_comes_from_the_first_path(path, name):
+    assert DataSetConfig(data_paths=[path]).name == name
+
+
+def test_relative_paths_try_the_configs_folder_first():
+    for name in ("both.txt", "here.txt", "odd [1]/both.txt", "odd [1]/parts/1.txt", "odd [1]/t.jinja"):
+        write(name, "x")
+    text = "dataprocessor: {chat_template_path: t.jinja}\ndatasets: [{data_paths: [both.txt, here.txt, parts/*.txt]}]"
+    config = DataConfig.from_file(write("odd [1]/c.yaml", text))
+    cwd = Path.cwd()
+    assert config.datasets[0].data_paths == [f"{cwd}/odd [1]/both.txt", "here.txt", f"{cwd}/odd [[]1]/parts/*.txt"]
+    assert config.dataprocessor.chat_template_path == f"{cwd}/odd [1]/t.jinja"
+
+
+def test_an_unknown_preset_names_the_nearest():
+    with pytest.raises(TuningError, match=r"unknown preset 'chatt'\. Did you mean 'chat'"):
+        DataConfig.from_preset("chatt", "a.jsonl")
+
+
+def test_the_reference_lists_every_key():
+    page = (ROOT / "docs" / "config.md").read_text()
+    assert [key for key in [*ProcessorConfig.model_fields, *DataSetConfig.model_fields] if f"`{key}`" not in page] == []

@@ -1,0 +1,132 @@
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support import numbered, numbers, sums, write, write_jsonl
+from tuning import TuningError
+from tuning.export.write import write_export
+
+OUT = Path("out")
+TEMPLATE = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+
+
+def tree(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def batches(data, split, epochs):
+    return [
+        {key: batch[key].tolist() for key in ("input_ids", "labels", "position_ids")}
+        for batch in data.dataloader(3, split, epochs=epochs)
+    ]
+
+
+@pytest.fixture
+def mixed(processor):
+    split = {"train": 0.8, "validation": 0.2}
+    return processor(
+        {"data_paths": [write_jsonl("sums.jsonl", sums(30))], "sampling": 2, "split": split},
+        {"data_paths": [numbered("ids.jsonl", 20)], "sampling": 1, "split": split},
+        packing=True,
+        max_seq_length=64,
+        seed=5,
+        chat_template=TEMPLATE,
+    )
+
+
+def test_an_export_holds_the_examples_in_order_with_their_counts(mixed):
+    write_export(mixed, OUT, 1)
+    for split in ("train", "validation"):
+        assert (
+            pq.read_table(OUT / f"{split}_dataset" / "ds_00000.parquet").to_pylist() == mixed.dataset(split).to_list()
+        )
+    assert (OUT / "tokenizer" / "chat_template.jinja").read_text() == TEMPLATE
+    rows = json.loads((OUT / "manifest.json").read_text())["datasets"]["sums"]["rows"]
+    assert rows == {"read": 30, "train": 24, "validation": 6, "unused": 0, "dropped": {}}
+
+
+def test_an_export_reproduces_its_epochs_splits_packs_and_template(mixed, processor, caplog):
+    write_export(mixed, OUT, 2)
+    exported = processor(shutil.move(OUT, "moved"))
+    assert batches(exported, "train", 2) == batches(mixed, "train", 2)
+    assert batches(exported, "validation", 1) == batches(mixed, "validation", 1)
+    assert (exported.max_seq_length, exported.tokenizer.chat_template) == (64, TEMPLATE)
+    assert "the export holds" not in caplog.text
+
+
+def test_epochs_beyond_an_export_reshuffle_it_and_say_so(processor, caplog):
+    write_export(processor(numbered("a.jsonl", 20)), OUT, 1)
+    first, second = (
+        [row[0] for row in batch["input_ids"].tolist()] for batch in processor(OUT).dataloader(20, epochs=2)
+    )
+    assert first != second
+    assert sorted(first) == sorted(second)
+    assert caplog.text.count("the export holds 1 epoch") == 1
+
+
+def test_a_second_export_replaces_the_first_and_nothing_else(processor, monkeypatch):
+    monkeypatch.setattr("tuning.sequence._TOKENS_PER_BATCH", 20)
+    monkeypatch.setattr("tuning.export.write.BATCHES_PER_SHARD", 2)
+    large = processor({"data_paths": [numbered("a.jsonl", 40)], "split": {"validation": 4}})
+    write_export(large, OUT, 1)
+    assert "train_dataset/ds_00002.parquet" in tree(OUT)
+    assert numbers(processor(OUT).dataset("train")) == numbers(large.dataset("train"))
+    write("out/notes.txt", "mine")
+    write_export(processor(numbered("b.jsonl", 2)), OUT, 1)
+    left = sorted(name for name in tree(OUT) if not name.startswith("tokenizer/"))
+    assert left == ["manifest.json", "notes.txt", "train_dataset/ds_00000.parquet"]
+
+
+def test_a_failure_while_writing_leaves_the_earlier_export_whole_and_no_new_one(processor):
+    write_export(processor(numbered("a.jsonl", 5)), OUT, 1)
+    before = tree(OUT)
+    doomed = processor(numbered("b.jsonl", 6))
+    doomed.sequence("train")
+    shutil.rmtree(".cache")
+    for folder in (OUT, Path("new")):
+        with pytest.raises(TuningError, match="cache was cleared"):
+            write_export(doomed, folder, 1)
+    assert tree(OUT) == before
+    assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("name", ["tokenizer/mine.json", "manifest.json"])
+def test_files_that_no_export_wrote_are_not_replaced(processor, name):
+    write(OUT / name, "{}")
+    with pytest.raises(TuningError, match="no part of a whole export"):
+        write_export(processor(numbered("a.jsonl", 5)), OUT, 1)
+    assert tree(OUT) == {name: b"{}"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("train_dataset/ds_00000.parquet", None, "is missing"),
+        ("validation_dataset/ds_00000.parquet", "x", "has changed"),
+        ("train_dataset/ds_00001.parquet", "x", "isn't listed"),
+        ("manifest.json", None, "no whole export"),
+        ("manifest.json", '{"format": "tuning-export", "ver', "is damaged"),
+        ("manifest.json", '{"format": "tuning-export", "version": 2}', "Upgrade tuning"),
+    ],
+)
+def test_a_folder_that_disagrees_with_its_manifest_is_refused(mixed, processor, name, content, message):
+    write_export(mixed, OUT, 1)
+    write(OUT / name, content) if content else (OUT / name).unlink()
+    with pytest.raises(TuningError, match=message):
+        processor(OUT).dataset("train")
+
+
+def test_an_export_refuses_what_would_change_it(mixed, processor, gpt2):
+    write_export(mixed, OUT, 1)
+    for dataset, keywords, message in [
+        (OUT, {"tokenizer": gpt2}, "a tokenizer that has other ids"),
+        (OUT, {"max_seq_length": 32}, "made with max_seq_length 64, not 32"),
+        (OUT, {"packing": False}, "made with packing True"),
+        (OUT, {"chat_template": "other"}, "made with chat_template"),
+        ({"data_paths": [OUT], "split": {"train": 0.5}}, {}, "used as it is"),
+    ]:
+        with pytest.raises(TuningError, match=message):
+            processor(dataset, **keywords).dataset("train")

@@ -1,0 +1,229 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+from tests.support import numbered, numbers, sums, write, write_jsonl
+from tuning import StatefulSFTTrainer, TuningError
+from tuning.export.write import write_export
+
+
+def config(output_dir="out", **options):
+    usual = {"per_device_train_batch_size": 2, "learning_rate": 1e-2, "logging_steps": 1, "save_strategy": "no"}
+    return SFTConfig(output_dir, use_cpu=True, bf16=False, disable_tqdm=True, **usual | options)
+
+
+def history(trainer):
+    """The log, without what depends on the clock or on the length of this run."""
+    timed = ("runtime", "per_second", "preparation_time")
+    entries = [entry for entry in trainer.state.log_history if "train_loss" not in entry]
+    return [{key: value for key, value in entry.items() if not key.endswith(timed)} for entry in entries]
+
+
+class Recorder:
+    """A collator that notes the rows that it is given."""
+
+    def __init__(self, data):
+        self.collate, self.rows = data.collator, []
+
+    def __call__(self, examples):
+        self.rows += numbers(examples)
+        return self.collate(examples)
+
+
+@pytest.fixture
+def train(tiny_model):
+    def run(data, args, resume=None, **keywords):
+        trainer = StatefulSFTTrainer(tiny_model, args, data, **keywords)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer
+
+    return run
+
+
+@pytest.fixture
+def mixed(processor):
+    split = {"train": 0.8, "validation": 0.2}
+    return processor(
+        {"data_paths": [write_jsonl("sums.jsonl", sums(15))], "sampling": 2, "split": split},
+        {"data_paths": [numbered("ids.jsonl", 10)], "sampling": 1, "split": split},
+        packing=True,
+        max_seq_length=64,
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords"),
+    [
+        ({"gradient_accumulation_steps": 2, "logging_steps": 3, "dataloader_num_workers": 1}, {}),
+        (
+            {"restore_callback_states_from_checkpoint": True, "max_steps": 12},
+            {"peft_config": LoraConfig(lora_dropout=0.1)},
+        ),
+    ],
+)
+def test_a_resumed_run_logs_exactly_what_one_that_never_stopped_does(train, mixed, options, keywords):
+    options = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 4, **options}
+    whole = train(mixed, config(**options), **keywords)
+    assert whole.state.epoch > 1.5
+    for step in (2, 4, 8):
+        resumed = train(mixed, config("again", **options), f"out/checkpoint-{step}", **keywords)
+        assert history(resumed) == history(whole)
+
+
+@pytest.mark.parametrize("batch_size", [2, 4, 8])
+def test_a_resume_at_any_batch_size_trains_the_rest_once_and_ends_the_schedule(train, processor, batch_size):
+    data = processor(numbered("a.jsonl", 15))
+    first, rest = Recorder(data), Recorder(data)
+    train(
+        data,
+        config(num_train_epochs=2, per_device_train_batch_size=4, save_strategy="steps", save_steps=3),
+        data_collator=first,
+    )
+    args = config("again", num_train_epochs=2, per_device_train_batch_size=batch_size)
+    resumed = train(data, args, "out/checkpoint-3", data_collator=rest)
+    assert sorted(first.rows) == sorted([*range(1000, 1015)] * 2)
+    assert rest.rows == first.rows[12:]
+    assert (resumed.state.global_step, resumed.state.epoch) == (3 + math.ceil(18 / batch_size), 2)
+    assert resumed.lr_scheduler.get_last_lr()[0] == 0
+    assert args.max_steps == -1
+
+
+def test_epochs_are_those_of_the_data(train, processor):
+    data = processor({"data_paths": [numbered("a.jsonl", 10)], "split": {"validation": 2}})
+    trainer = train(
+        data, config(num_train_epochs=2.5, per_device_train_batch_size=3, save_strategy="epoch", eval_strategy="epoch")
+    )
+    assert [entry["epoch"] for entry in history(trainer) if "loss" in entry] == [
+        n / 8 for n in (3, 6, 9, 12, 15, 18, 20)
+    ]
+    assert [entry["step"] for entry in history(trainer) if "eval_loss" in entry] == [3, 6, 7]
+    assert sorted(path.name for path in Path("out").glob("checkpoint-*")) == [f"checkpoint-{n}" for n in (3, 6, 7)]
+
+
+@pytest.mark.parametrize("length", [{"max_steps": 3}, {"num_train_epochs": 1}])
+def test_resuming_a_finished_run_trains_nothing(train, processor, caplog, length):
+    data = processor(numbered("a.jsonl", 5))
+    first, recorder = train(data, config(save_strategy="steps", **length)), Recorder(data)
+    again = train(data, config(save_strategy="steps", **length), True, data_collator=recorder)
+    assert (recorder.rows, again.state.global_step) == ([], 3)
+    assert torch.equal(again.model.lm_head.weight, first.model.lm_head.weight)
+    assert "finished already" in caplog.text
+
+
+def test_a_half_written_checkpoint_is_skipped(train, processor, caplog):
+    data, args = processor(numbered("a.jsonl", 8)), config(max_steps=6, save_strategy="steps", save_steps=2)
+    whole = train(data, args)
+    Path("out/checkpoint-6/trainer_state.json").unlink()
+    write("out/checkpoint-4/trainer_state.json", '{"global_st')
+    assert history(train(data, args, True)) == history(whole)
+    assert "resuming from out/checkpoint-2, after 4 examples" in caplog.text
+
+
+def test_a_resume_without_its_data_or_cursor_is_refused_unless_the_data_starts_over(train, processor):
+    with pytest.raises(TuningError, match="found no whole checkpoint in out"):
+        train(processor(numbered("a.jsonl", 8)), config(), True)
+    train(processor("a.jsonl"), config(max_steps=2, save_strategy="steps"))
+    changed = processor(numbered("a.jsonl", 9))
+    with pytest.raises(TuningError, match=r"out/checkpoint-2: can't resume.*examples of 'a' differ"):
+        train(changed, config(max_steps=4), True)
+    state = json.loads(Path("out/checkpoint-2/trainer_state.json").read_text())
+    del state["stateful_callbacks"]["tuning"]
+    write("out/checkpoint-2/trainer_state.json", json.dumps(state))
+    with pytest.raises(TuningError, match="has no cursor"):
+        train(changed, config(max_steps=4), True)
+    recorder = Recorder(changed)
+    train(changed, config(max_steps=4, ignore_data_skip=True), True, data_collator=recorder)
+    assert recorder.rows == numbers(changed.dataset("train"))[:4]
+
+
+def test_an_export_trains_to_the_same_losses_as_its_config(train, mixed, processor):
+    write_export(mixed, Path("export"), 2)
+    args = config(num_train_epochs=2, eval_strategy="epoch")
+    ours, exported = (
+        [(e.get("loss"), e.get("eval_loss")) for e in history(train(d, args))] for d in (mixed, processor("export"))
+    )
+    assert ours == exported
+    assert len(ours) > 10
+
+
+@pytest.mark.parametrize(("packing", "batch_size"), [(False, 1), (False, 3), (True, 2)])
+def test_the_validation_loss_is_per_trained_token(processor, tiny_model, packing, batch_size):
+    dataset = {"data_paths": [write_jsonl("a.jsonl", sums(12))], "split": {"validation": 7}}
+    model, total, tokens = AutoModelForCausalLM.from_pretrained(tiny_model).eval(), 0, 0
+    for batch in processor(dataset).dataloader(1, "validation"):
+        count = (batch["labels"] != -100).sum().item()
+        total, tokens = total + model(**batch).loss.item() * count, tokens + count
+    data = processor(dataset, packing=packing, max_seq_length=150)
+    trainer = StatefulSFTTrainer(tiny_model, config(per_device_eval_batch_size=batch_size), data)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(total / tokens, rel=1e-5)
+
+
+def test_callbacks_and_collator_options_are_passed_on(train, mixed, tiny_model):
+    class Epochs(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            seen.append(state.epoch)
+
+    seen = []
+    trainer = train(mixed, config(max_steps=2, padding_free=True, pad_to_multiple_of=32), callbacks=[Epochs()])
+    assert 0 < seen[0] < seen[1] < 0.5
+    rows, width = next(iter(StatefulSFTTrainer(tiny_model, trainer.args, mixed).get_train_dataloader()))[
+        "input_ids"
+    ].shape
+    assert (rows, width % 32) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"max_length": 512},
+        {"packing": True},
+        {"eval_packing": True},
+        {"packing_strategy": "wrapped"},
+        {"assistant_only_loss": True},
+        {"completion_only_loss": True},
+        {"dataset_text_field": "body"},
+        {"dataset_kwargs": {"add_special_tokens": False}},
+        {"dataset_num_proc": 4},
+        {"eos_token": "<|endoftext|>"},
+        {"chat_template_path": "other.jinja"},
+        {"data_seed": 1},
+        {"dataloader_drop_last": True},
+        {"train_sampling_strategy": "sequential"},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_a_data_option_that_disagrees_with_the_config_is_refused(processor, tiny_model, option):
+    data = processor(write_jsonl("a.jsonl", [{"text": "a"}]))
+    with pytest.raises(TuningError, match=f"SFTConfig has {next(iter(option))}="):
+        StatefulSFTTrainer(tiny_model, config(**option), data)
+
+
+def test_data_options_that_agree_are_accepted(train, processor):
+    data = processor(write_jsonl("a.jsonl", sums(4)), packing=True, max_seq_length=128)
+    agreeing = {
+        "max_length": 128,
+        "packing": True,
+        "assistant_only_loss": True,
+        "data_seed": 42,
+        "shuffle_dataset": True,
+    }
+    assert history(train(data, config(max_steps=1, **agreeing))) == history(train(data, config(max_steps=1)))
+
+
+def test_evaluation_without_validation_data_is_refused_before_training(processor, tiny_model):
+    with pytest.raises(TuningError, match="no validation data"):
+        StatefulSFTTrainer(tiny_model, config(eval_strategy="epoch"), processor(numbered("a.jsonl", 2)))
+
+
+def test_a_stock_trainer_takes_the_examples(train, mixed, tiny_model):
+    args = config(max_steps=3, max_length=None, train_sampling_strategy="sequential")
+    models = [AutoModelForCausalLM.from_pretrained(tiny_model, attention_dropout=0) for _ in range(2)]
+    stock = SFTTrainer(models[0], args, train_dataset=mixed.dataset("train"), processing_class=mixed.tokenizer)
+    ours = StatefulSFTTrainer(models[1], config(max_steps=3), mixed)
+    assert stock.train().training_loss == ours.train().training_loss
