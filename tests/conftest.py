@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -17,6 +18,7 @@ def _isolated(tmp_path, monkeypatch, caplog):
     """Each test works in its own folder, with its own cache and its own custom handlers."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TUNING_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
     registry.find_handler("tokenize")
     monkeypatch.setattr(registry, "_HANDLERS", dict(registry._HANDLERS))
     caplog.set_level(logging.INFO, "tuning")

@@ -74,12 +74,23 @@ def test_an_edit_to_a_handlers_file_is_never_served_stale(examples, smol, preamb
         assert trained(smol, examples([{"text": "a "}], **MARKED)[0]) == [f"a {letter}<|im_end|>"]
 
 
-def test_an_edit_to_a_module_that_a_handler_imports_is_never_served_stale(examples, smol):
+@pytest.mark.parametrize(
+    ("preamble", "suffix"),
+    [
+        ("from own_lib.words import WORD\ndef helper(): return WORD", "helper()"),
+        ("import own_lib.words", "own_lib.words.WORD"),
+        ("from own_lib.relay import WORD\ndef helper(): return WORD", "helper()"),
+        ("def helper():\n    from own_lib import words\n    return words.WORD", "helper()"),
+    ],
+)
+def test_an_edit_to_a_module_that_a_handler_imports_is_never_served_stale(examples, smol, preamble, suffix):
+    write("own_lib/relay.py", "from .words import WORD")
     for text in ("x", "longer"):
-        write("own_helper.py", f"def helper(): return {text!r}")
-        load_plugin(write("plugin.py", PLUGIN.format("from own_helper import helper", "helper()")))
-        del sys.modules["own_helper"]
+        write("own_lib/words.py", f"WORD = {text!r}")
+        load_plugin(write("plugin.py", PLUGIN.format(preamble, suffix)))
         assert trained(smol, examples([{"text": "a "}], **MARKED)[0]) == [f"a {text}<|im_end|>"]
+        for name in [name for name in sys.modules if name.startswith("own_lib")]:
+            del sys.modules[name]
 
 
 def test_values_that_a_handler_closes_over_count_as_its_code(examples, smol):

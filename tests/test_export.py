@@ -130,3 +130,20 @@ def test_an_export_refuses_what_would_change_it(mixed, processor, gpt2):
     ]:
         with pytest.raises(TuningError, match=message):
             processor(dataset, **keywords).dataset("train")
+
+
+def test_an_export_and_its_shards_read_as_rows_are_different_sequences(processor):
+    write_export(processor(numbered("a.jsonl", 12), max_seq_length=64), OUT, 1)
+    whole, shards = (
+        processor({"name": "a", "data_paths": [p]}, max_seq_length=64) for p in (OUT, OUT / "train_dataset")
+    )
+    assert numbers(whole.dataset("train")) != numbers(shards.dataset("train"))
+    with pytest.raises(TuningError, match="can't resume"):
+        shards.dataloader(2).load_state_dict(whole.dataloader(2).state_dict())
+
+
+@pytest.mark.parametrize("folder", ["data", "data/out"])
+def test_an_export_may_not_land_among_its_own_data(processor, folder):
+    numbered("data/a.jsonl", 3)
+    with pytest.raises(TuningError, match="is within the data at data"):
+        write_export(processor("data"), Path(folder), 1)

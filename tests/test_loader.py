@@ -153,3 +153,9 @@ def test_a_state_that_is_no_cursor_of_ours_is_refused(processor, state, message)
 def test_bad_arguments_are_refused(processor, options):
     with pytest.raises(TuningError, match=next(iter(options))):
         processor(numbered("a.jsonl", 2)).dataloader(**{"batch_size": 1, **options})
+
+
+def test_a_loop_that_takes_exactly_len_batches_gets_every_epoch(processor):
+    data = processor(numbered("a.jsonl", 12))
+    loader = data.dataloader(4)
+    assert [batch for _ in range(3) for batch in take(loader, len(loader))] == take(data.dataloader(4, epochs=3))

@@ -25,6 +25,8 @@ from tuning.sequence import ExampleSequence, Gatherer
 Collate = Callable[[list[dict[str, Any]]], Any]
 Step = tuple[list[Draw], Position]
 
+_DECIDED = {"shuffle", "sampler", "batch_sampler", "drop_last", "generator", "in_order"}
+
 
 @dataclass(frozen=True)
 class _Batches:
@@ -79,8 +81,8 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
     ) -> None:
         if epochs is not None and (epochs < 1 or epochs != int(epochs)):
             raise TuningError(f"epochs must be a whole number of at least 1, or None for no end; found {epochs}.")
-        if not options.get("in_order", True):
-            raise TuningError("in_order=False would make the cursor wrong. Leave it out.")
+        for name in sorted(options.keys() & _DECIDED):
+            raise TuningError(f"the loader takes no {name}: the data config decides the order. Leave it out.")
         self.stop = Stop()
         """An end that holds whatever `epochs` says."""
         self._epochs, self._rewinds, self._just_loaded = epochs, rewinds, False
@@ -102,14 +104,20 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
         return self._steps.sequence.mix.progress(self.position)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._rewinds and not self._just_loaded:
+        if not self._just_loaded and self._rewinds:
             self._cursor.position, self._cursor.first_epoch = self._steps.sequence.mix.start(), 0
+        elif not self._just_loaded:  # A loop may take exactly `len` batches, and never run off the end.
+            self._close_iteration()
         self._just_loaded = False
         self._steps.start = self.position
         self._steps.stop = replace(self.stop, epoch=self._cursor.first_epoch + (self._epochs or math.inf))
         for batch, self._cursor.position in super().__iter__():
             yield batch
-        self._cursor.first_epoch = self.position.epoch if self._epochs else 0
+        self._close_iteration()
+
+    def _close_iteration(self) -> None:
+        if self._epochs and self.position.epoch >= self._cursor.first_epoch + self._epochs:
+            self._cursor.first_epoch = self.position.epoch
 
     def __len__(self) -> int:
         """The steps of a whole first iteration."""

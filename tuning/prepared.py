@@ -33,9 +33,10 @@ class Prepared:
     """Whether its rows came with `seq_lengths`."""
     summary: dict[str, Any]
 
-    def digest(self, split: str) -> str:
+    def digest(self, split: str, epochs: list[int]) -> str:
         entries = self.index[self.examples[split]]
-        return xxhash.xxh3_64_hexdigest(entries["digest"].astype("<u8").tobytes() + entries["rows"].tobytes())
+        parts = entries["digest"].astype("<u8").tobytes(), entries["rows"].tobytes(), str(epochs).encode()
+        return xxhash.xxh3_64_hexdigest(b"".join(parts))
 
 
 def prepare(config: DataSetConfig, sources: tuple[Source, Source], recipe: Recipe, cache: Cache, seed: int) -> Prepared:
@@ -90,6 +91,7 @@ def _summary(builder: StoreBuilder, layout: Layout, index: np.ndarray, examples:
         "rows": {"read": builder.counts["rows"], **rows, "unused": unused, "dropped": dict(builder.dropped)},
         "tokens": int(index["length"][examples["train"]].sum()),
         "trained_tokens": int(index["trained"][examples["train"]].sum()),
+        "masked": bool(index["masked"].any()),
         **{name: builder.counts[name] for name in ("examples_cut", "tokens_cut", "examples_dropped")},
     }
 
@@ -108,7 +110,8 @@ def _announce(config: DataSetConfig, builder: StoreBuilder, layout: Layout, summ
         log.warning(f"{config.name}: {rows['unused']:,} rows are unused, as its `split` or `sampling` says")
     if losses := _losses(builder):
         log.warning(f"{config.name}: {losses}")
-    if "labels" not in used and any(step.name == "apply_tokenizer_chat_template" for step in builder.recipe.steps):
+    rendered = any(step.name == "apply_tokenizer_chat_template" for step in builder.recipe.steps)
+    if rendered and not summary["masked"]:
         log.warning(
             f"{config.name}: apply_tokenizer_chat_template gives plain text, so user turns are trained too. "
             "To train only the replies, remove that handler."

@@ -55,7 +55,7 @@ class DataProcessor:
         from datasets import Dataset
 
         sequence = self.sequence(split)
-        key = sequence.fingerprint.model_dump()
+        key = [sequence.fingerprint.model_dump(), self.packed]
         return Dataset.from_file(str(self._cache.file(key, lambda: sequence.next_epoch(sequence.mix.start()))))
 
     @cached_property
@@ -173,10 +173,15 @@ class DataProcessor:
                 "max_seq_length": self.max_seq_length,
                 "sampling": weights and mix.weights,
             },
-            datasets=[(dataset.config.name, dataset.digest(split)) for dataset in members.values()],
+            datasets=[(dataset.config.name, self._digest(index, split)) for index, dataset in members.items()],
         )
         gatherer = Gatherer([dataset.store for dataset in members.values()], self.packed)
         return ExampleSequence([dataset.config.name for dataset in members.values()], mix, gatherer, fingerprint)
+
+    def _digest(self, index: int, split: str) -> str:
+        """An export's examples come in another order than the same files would, read as rows."""
+        export = self._exports.get(index)
+        return self.prepared[index].digest(split, export.manifest.epochs if export else [])
 
     def _windows(self, index: int, split: str) -> Windows:
         dataset, export = self.prepared[index], self._exports.get(index)

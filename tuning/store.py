@@ -11,13 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from tuning.cache import Cache, read_batch
-from tuning.examples import Example, ExampleTable, Ints, to_columns
+from tuning.examples import UNTRAINED, Example, ExampleTable, Ints, to_columns
 from tuning.handlers.pipeline import Recipe, process
 from tuning.handlers.shapes import Layout
 from tuning.sources.chunk import Chunk
 
 # What the order needs to know of an example. A row is counted at its first example.
-INDEX = np.dtype([("length", "i4"), ("trained", "i4"), ("rows", "u1"), ("group", "u8"), ("digest", "u8")])
+INDEX = np.dtype(
+    [("length", "i4"), ("trained", "i4"), ("masked", "u1"), ("rows", "u1"), ("group", "u8"), ("digest", "u8")]
+)
 
 
 @dataclass(frozen=True)
@@ -88,4 +90,5 @@ class StoreBuilder:
 
 def _entries(group: int, examples: list[Example]) -> Iterator[tuple[int, ...]]:
     for number, example in enumerate(examples):
-        yield len(example), example.trained_tokens, number == 0, group, example.digest()
+        masked = bool((example.labels[1:] == UNTRAINED).any())
+        yield len(example), example.trained_tokens, masked, number == 0, group, example.digest()

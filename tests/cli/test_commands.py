@@ -216,3 +216,14 @@ def test_train_evaluates_what_is_held_out_and_saves_a_lora_adapter(tuning, tiny_
     losses = [entry["eval_loss"] for entry in log if "eval_loss" in entry]
     assert len(losses) == 4
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    "words", ["--learning-rate -1", "--gradient-accumulation-steps 0", "--dataloader-num-workers -1"]
+)
+def test_flags_that_fail_as_training_starts_give_no_traceback(tuning, tiny_model, words):
+    status, _, errors = tuning(
+        "train", "--model", tiny_model, "--data-path", write_jsonl("a.jsonl", sums(2)), *words.split()
+    )
+    assert status == 1
+    assert errors.splitlines()[-1].startswith("error: ")

@@ -213,3 +213,30 @@ def test_a_built_in_cant_be_replaced():
 
     with pytest.raises(TuningError, match="built-in"):
         handler(tokenize)
+
+
+@pytest.mark.parametrize(
+    ("make", "result"),
+    [
+        (lambda row: {**row, "a": row["a"].strip()}, {"a": "x"}),
+        (lambda row: {**row, "c": row["a"] + row["b"]}, {"c": "xy"}),
+        (lambda row: {"a": row["a"], "c": row["b"]}, {"a": "x", "c": "y"}),
+    ],
+)
+def test_remove_columns_keeps_what_a_handler_wrote_though_it_is_unchanged(handled, make, result):
+    @handler
+    def write_some(row):
+        return make(row)
+
+    assert handled([{"a": "x", "b": "y"}], step("write_some", remove_columns="all")) == [result]
+
+
+def test_a_column_wins_over_a_method_of_the_same_name(handled):
+    entry = step("render_template", template="{{ element.items }}", dataset_text_field="t", remove_columns="all")
+    assert handled([{"items": "two"}], entry) == [{"t": "two"}]
+
+
+def test_tokenizing_replaces_a_rows_earlier_labels_and_masks(examples):
+    row = {"a": "hello world", "labels": [0, 1], "attention_mask": [0, 1]}
+    [example] = examples([row], data_handlers=[step("tokenize", text_column_name="a")])
+    assert example["labels"] == example["input_ids"] == examples([{"text": row["a"]}])[0]["input_ids"][:-1]

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.support import chat, trained
@@ -140,6 +142,9 @@ def test_the_default_length_is_4096_or_the_tokenizers_limit(examples, gpt2):
         ([{"input_ids": [1, 10**6]}], {}, "line 1: `input_ids` holds 1000000, but the tokenizer's vocabulary"),
         ([{"input_ids": [1, 2], "labels": [1, -1]}], {}, "line 1: `labels` holds -1"),
         ([{"input_ids": [1, 2], "labels": [1]}], {}, "line 1: `labels` has 1 values, but `input_ids` has 2"),
+        ([{"input_ids": [1, 2], "completion_mask": []}], {}, "line 1: `completion_mask` has 0 values"),
+        ([{"messages": chat("a", float("nan"))}], {}, "line 1: .*must have text"),
+        ([{"prompt": "a", "completion": "b", "s": "S"}], {"columns": {"system": "s"}}, "there is no `system`"),
         ([{"input_ids": [1, 2.5]}], {}, "line 1: `input_ids` must be a list of whole numbers"),
         ([{"input_ids": [1, [2]]}], {}, "line 1: `input_ids` must be a list of whole numbers"),
         ([{"input_ids": [1, 2], "seq_lengths": [1]}], {}, "line 1: `seq_lengths` must be positive and sum"),
@@ -156,3 +161,22 @@ def test_rows_that_fit_no_shape_are_refused(examples, rows, keys, message):
 def test_preference_data_trains_once_told_what_to_train(examples, smol):
     row = {"prompt": "a", "chosen": " good", "rejected": " bad"}
     assert trained(smol, examples([row], columns={"completion": "chosen"})[0]) == [" good" + EOS]
+
+
+def test_a_prompt_of_messages_may_be_json_text_and_have_a_system_column(examples, smol):
+    prompt, completion = ([message] for message in chat("a", "b"))
+    row = {"prompt": json.dumps(prompt), "completion": json.dumps(completion), "s": "S"}
+    [example] = examples([row], columns={"system": "s"})
+    assert example["input_ids"] == smol.apply_chat_template([SYSTEM, *prompt, *completion])["input_ids"]
+    assert trained(smol, examples([{**row, "prompt": "Write a chat:\n"}])[0]) == [row["completion"] + EOS]
+
+
+@pytest.mark.parametrize(
+    ("later", "message"), [({"label": False}, "preference data"), ({"instruction": "i"}, "Make them two datasets")]
+)
+def test_later_chunks_are_held_to_the_detected_shape(examples, monkeypatch, later, message):
+    monkeypatch.setattr("tuning.sources.chunk.CHUNK_BYTES", 1)
+    rows = [{"input": "a", "output": "b", **more} for more in ({}, later)]
+    with pytest.raises(TuningError, match=message):
+        examples(rows)
+    assert len(examples(rows, shape="input-output")) == 2

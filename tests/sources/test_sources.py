@@ -218,3 +218,23 @@ def test_a_missing_path_is_named(path):
     Path("here").mkdir()
     with pytest.raises(TuningError, match="no file or folder matches"):
         read(path)
+
+
+def test_links_are_followed_and_no_file_is_read_twice(caplog):
+    write_jsonl("d/a.jsonl", [{"a": 1}])
+    write_jsonl("other/b.jsonl", [{"a": 2}])
+    Path("d/more").symlink_to("../other")
+    Path("d/loop").symlink_to(".")
+    assert read("d", "d/a.jsonl", builder="jsonl") == [{"a": 1}, {"a": 2}]
+    assert "match 1 file(s) again" in caplog.text
+
+
+def test_parquet_with_no_rows_is_empty():
+    pq.write_table(pa.table({"a": pa.array([], pa.string())}), "a.parquet")
+    with pytest.raises(TuningError, match=r"a\.parquet is empty"):
+        read("a.parquet")
+
+
+def test_keys_for_repositories_are_refused_on_plain_files():
+    with pytest.raises(TuningError, match="these are plain files"):
+        read(write_jsonl("a.jsonl", ROWS), revision="v1")

@@ -227,3 +227,17 @@ def test_a_stock_trainer_takes_the_examples(train, mixed, tiny_model):
     stock = SFTTrainer(models[0], args, train_dataset=mixed.dataset("train"), processing_class=mixed.tokenizer)
     ours = StatefulSFTTrainer(models[1], config(max_steps=3), mixed)
     assert stock.train().training_loss == ours.train().training_loss
+
+
+@pytest.mark.parametrize(("saved", "resumed"), [(4, None), (None, 4), (4, 8)])
+def test_a_checkpoint_of_other_lora_settings_is_refused(train, processor, saved, resumed):
+    data = processor(numbered("a.jsonl", 4))
+    train(data, config(max_steps=1, save_strategy="steps"), peft_config=saved and LoraConfig(r=saved))
+    with pytest.raises(TuningError, match="Resume with the model and the LoRA settings that saved it"):
+        train(data, config(max_steps=2), True, peft_config=resumed and LoraConfig(r=resumed))
+
+
+def test_max_steps_may_be_changed_on_the_trainer(processor, tiny_model):
+    trainer = StatefulSFTTrainer(tiny_model, config(), processor(numbered("a.jsonl", 8)))
+    trainer.args.max_steps = 2
+    assert trainer.train().global_step == 2

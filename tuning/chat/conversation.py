@@ -35,6 +35,20 @@ def read_messages(value: object) -> list[Message]:
     return [_message(number, message) for number, message in enumerate(read_list(value, "messages"), 1)]
 
 
+def holds_messages(value: object) -> bool:
+    """Whether it is a list, or the JSON text of a list of messages."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else []
+    except ValueError:
+        return False
+    return isinstance(value, list) or any(isinstance(item, dict) and item.keys() & {"role", "from"} for item in parsed)
+
+
+def is_text(value: object) -> bool:
+    """A number where text is expected is its text. NaN is how pandas writes a missing value."""
+    return isinstance(value, str | int | float) and not isinstance(value, bool) and value == value
+
+
 def read_list(value: object, what: str) -> list[Any]:
     """A list, or the JSON text of one, which is how tables hold it."""
     try:
@@ -56,7 +70,7 @@ def _message(number: int, given: object) -> Message:
         raise TuningError(f"message {number} has the role {role!r}. Supported roles: {', '.join(_ROLES)}.")
     _refuse_unsupported(number, message)
     content = message.pop("content") if "content" in message else message.pop("value", None)
-    if not isinstance(content, str | int | float) or isinstance(content, bool):
+    if not is_text(content):
         raise TuningError(f"message {number} must have text as its `content`; found {content!r:.60}.")
     return {**message, "role": role, "content": str(content)}
 

@@ -33,9 +33,14 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any]) -> str:
             "quantization_config": get_quantization_config(model_args),
         }
         trainer = StatefulSFTTrainer(model, args, data, **adapters)
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
         raise TuningError(f"can't set up {model!r} for training: {described(error)}") from error
-    trainer.train(checkpoint)
+    try:
+        trainer.train(checkpoint)
+    except (ValueError, ImportError) as error:
+        if trainer.state.epoch:  # Once it is under way, the flags aren't at fault, and the traceback is needed.
+            raise
+        raise TuningError(f"can't start training with these flags: {described(error)}") from error
     trainer.save_model()
     trainer.save_state()
     trainer.end()

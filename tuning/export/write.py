@@ -23,6 +23,7 @@ _PARTS = (*FOLDERS.values(), "tokenizer")
 def write_export(data: DataProcessor, folder: Path, epochs: int) -> Manifest:
     with file_errors(f"write the export to {folder}"):
         _refuse_to_replace_others(folder)
+        _refuse_to_write_among_data(folder, data)
         sequences = {split: data.sequence(split) for split in data.splits}
         with _staged(folder) as stage:
             manifest = _write(data, sequences, stage, epochs)
@@ -34,6 +35,14 @@ def _refuse_to_replace_others(folder: Path) -> None:
     for name in () if holds_manifest(folder) else (*_PARTS, MANIFEST):
         if (folder / name).exists():
             raise TuningError(f"{folder / name} is no part of a whole export. Move it, or choose another --output-dir.")
+
+
+def _refuse_to_write_among_data(folder: Path, data: DataProcessor) -> None:
+    """The next run would take the export for the data."""
+    for dataset in data.config.datasets:
+        for path in (Path(path).expanduser() for path in dataset.data_paths + dataset.validation_paths):
+            if folder.resolve().is_relative_to(path.resolve()):
+                raise TuningError(f"{folder} is within the data at {path}. Choose an --output-dir outside it.")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Reading a row's cells, with errors that say what the row has instead."""
 
+from tuning.chat.conversation import is_text
 from tuning.errors import TuningError, unknown
 from tuning.sources.chunk import Row
 
@@ -16,7 +17,7 @@ def cell(row: Row, column: str) -> object:
 
 def text_cell(row: Row, column: str) -> str:
     value = cell(row, column)
-    if not isinstance(value, str | int | float) or isinstance(value, bool) or value != value:
+    if not is_text(value):
         found = "null" if value is None else f"{value!r:.60}"
         raise TuningError(f"the column {column!r} must hold text; found {found}. Mend or remove the row.")
     return str(value)

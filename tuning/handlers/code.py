@@ -3,9 +3,6 @@
 import inspect
 import io
 import pickle
-import site
-import sys
-import sysconfig
 import types
 import uuid
 from collections.abc import Callable, Iterator
@@ -15,8 +12,9 @@ from typing import Any
 
 import xxhash
 
+from tuning.handlers.imports import with_imports
+
 _PACKAGE = Path(__file__).parent.parent
-_NOT_THE_USERS = [str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 _PLAIN = (str, bytes, int, float, tuple, list, dict, set, frozenset)
 
 
@@ -35,7 +33,7 @@ def code_digest(function: Callable[..., Any]) -> str:
     file = Path(inner.__code__.co_filename)
     if not file.is_file():
         return uuid.uuid4().hex
-    files = [file, *_imported_files(inner.__globals__, {file})]
+    files = list(with_imports(file, inner.__module__))
     identity = (inner.__qualname__, inner.__code__.co_firstlineno, list(_behaviour(inner.__code__)), _captured(inner))
     return _digest([repr(identity).encode(), *(path.read_bytes() for path in files)])
 
@@ -49,23 +47,6 @@ def value_digest(value: object) -> str:
     except Exception:
         return uuid.uuid4().hex
     return _digest([buffer.getvalue()])
-
-
-def _imported_files(namespace: dict[str, Any], seen: set[Path]) -> Iterator[Path]:
-    for value in list(namespace.values()):
-        module = _module_of(value)
-        name = vars(module).get("__file__") if module else None
-        if module and name and (file := Path(name)) not in seen:
-            seen.add(file)
-            if file.is_file() and not any(map(file.is_relative_to, _NOT_THE_USERS)):
-                yield file
-                yield from _imported_files(vars(module), seen)
-
-
-def _module_of(value: object) -> types.ModuleType | None:
-    if isinstance(value, types.ModuleType):
-        return value
-    return sys.modules.get(getattr(value, "__module__", "")) if callable(value) else None
 
 
 def _behaviour(code: types.CodeType) -> Iterator[object]:

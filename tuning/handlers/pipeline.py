@@ -16,7 +16,7 @@ from tuning.examples import Example
 from tuning.handlers.cells import cell
 from tuning.handlers.context import Context
 from tuning.handlers.encoder import Document, Encoder
-from tuning.handlers.shapes import Layout, choose_layout
+from tuning.handlers.shapes import Layout, choose_layout, column_names, confirm_layout
 from tuning.handlers.steps import Step
 from tuning.sources.chunk import Chunk, Place, Row
 from tuning.spec.dataset import Shape
@@ -66,10 +66,11 @@ def process(chunk: Chunk, recipe: Recipe, layout: Layout | None) -> Processed:
     if not handled:
         return Processed([], context, layout, [])
     rows = [row for result in handled for row in result.rows]
-    with located(handled[0].place.file):
+    with located(" to ".join(dict.fromkeys([handled[0].place.file, handled[-1].place.file]))):
+        if layout and not recipe.shape and not recipe.columns:
+            confirm_layout(layout, rows)
         layout = layout or choose_layout(rows, recipe.shape, recipe.columns)
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    return Processed(list(_examples(handled, layout, recipe, context)), context, layout, names)
+    return Processed(list(_examples(handled, layout, recipe, context)), context, layout, column_names(rows))
 
 
 def _handle(place: Place, raw: Row, recipe: Recipe, context: Context) -> _Handled:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tuning.chat.conversation import Conversation, Message, read_list, read_messages
+from tuning.chat.conversation import Conversation, Message, holds_messages, read_list, read_messages
 from tuning.errors import TuningError, located
 from tuning.examples import UNTRAINED, Example, Ints
 from tuning.handlers.cells import cell, text_cell
@@ -32,7 +32,7 @@ class Fields:
         return text_cell(self.row, self.columns[role])
 
     def items(self, role: str) -> list[object] | None:
-        return read_list(self.value(role), role) if role in self else None
+        return read_list(self.value(role), role) or None if role in self else None
 
     def messages(self, role: str) -> list[Message]:
         value = self.value(role)
@@ -91,18 +91,17 @@ def conversation_of(fields: Fields) -> Conversation:
 
 
 def read_prompt_completion(fields: Fields, encoder: Encoder) -> Document:
-    if not any(_holds_messages(fields.value(role)) for role in ("prompt", "completion")):
-        return completed(fields.text("prompt"), fields.text("completion"))
-    prompt, completion = _as_messages(fields, "prompt", "user"), _as_messages(fields, "completion", "assistant")
-    return _rendered(_conversation(fields, prompt, completion), encoder)
-
-
-def _holds_messages(value: object) -> bool:
-    return isinstance(value, list)
+    # After a prompt of plain text, a completion that looks like JSON is what the model is to write.
+    if holds_messages(fields.value("prompt")) or isinstance(fields.value("completion"), list):
+        prompt, completion = _as_messages(fields, "prompt", "user"), _as_messages(fields, "completion", "assistant")
+        return _rendered(_conversation(fields, prompt, completion), encoder)
+    if "system" in fields:
+        raise TuningError("strings are joined with no template, so there is no `system`. Use `user` and `assistant`.")
+    return completed(fields.text("prompt"), fields.text("completion"))
 
 
 def _as_messages(fields: Fields, role: str, speaker: str) -> list[Message]:
-    if _holds_messages(fields.value(role)):
+    if holds_messages(fields.value(role)):
         return fields.messages(role)
     return [{"role": speaker, "content": fields.text(role)}]
 

@@ -31,6 +31,7 @@ def _named(*roles: str) -> Roles:
     return {role: (role,) for role in roles}
 
 
+TOKEN_COLUMNS = ("labels", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths")
 _CHAT_EXTRAS = _named("system", "tools", "documents")
 
 # The first that fits wins.
@@ -40,7 +41,7 @@ FORMS = (
         readers.read_pretokenized,
         "what its labels or masks say, else every token",
         _named("input_ids"),
-        _named("labels", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths"),
+        _named(*TOKEN_COLUMNS),
     ),
     Form(
         "chat",
@@ -54,7 +55,7 @@ FORMS = (
         readers.read_prompt_completion,
         "the completion",
         _named("prompt", "completion"),
-        _named("tools", "documents"),
+        {"system": (), **_named("tools", "documents")},
     ),
     Form(
         "instruction",
@@ -101,7 +102,7 @@ class Layout:
 
 def choose_layout(rows: list[Row], shape: Shape | None, given: Mapping[str, str]) -> Layout:
     """From a dataset's first rows, and its `shape` and `columns` if it has them."""
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    names = column_names(rows)
     named = {role: _find(names, [name]) or _no_column(name, names) for role, name in given.items()}
     if not shape and not named:
         _refuse_what_needs_a_decision(rows, names)
@@ -112,6 +113,22 @@ def choose_layout(rows: list[Row], shape: Shape | None, given: Mapping[str, str]
     ):
         return layout
     raise TuningError(_no_fit(shape, named, names))
+
+
+def confirm_layout(layout: Layout, rows: list[Row]) -> None:
+    """A detected layout is chosen on the first rows. Later ones must not call for another, or for a decision."""
+    names = column_names(rows)
+    _refuse_what_needs_a_decision(rows, names)
+    found = None if _rendered_text(rows) else _first_fit(None, {}, names)
+    if found and found.form_index < layout.form_index:
+        raise TuningError(
+            f"rows with {listed(found.columns.values())} follow rows with only {listed(layout.columns.values())}. "
+            "Make them two datasets, or set `shape` to ignore the other columns."
+        )
+
+
+def column_names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
 
 
 def _first_fit(shape: Shape | None, named: Mapping[str, str], names: list[str]) -> Layout | None:
@@ -135,7 +152,7 @@ def _find(names: Iterable[str], wanted: Iterable[str]) -> str | None:
 
 
 def _is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip()) or (isinstance(value, list) and not value)
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def _rendered_text(rows: list[Row]) -> dict[str, str]:
@@ -156,7 +173,7 @@ def _refuse_what_needs_a_decision(rows: list[Row], names: list[str]) -> None:
             "Say what to train, as in `columns: {prompt: prompt, completion: chosen}` or "
             "`columns: {messages: chosen}`, or drop the bad replies in a handler and set `shape`."
         )
-    if image and any(not _is_blank(row.get(image)) for row in rows):
+    if image and any(row.get(image) for row in rows):
         raise TuningError(
             f"the column {image!r} holds images, which aren't supported. To train the text alone, set `shape`."
         )

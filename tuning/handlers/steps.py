@@ -13,6 +13,10 @@ from tuning.handlers.registry import Handler
 from tuning.sources.chunk import Row
 
 
+class _Unwritten(str):
+    """Any method of it gives another object, even `strip` with nothing to strip. So identity shows what was written."""
+
+
 @dataclass(frozen=True)
 class Step:
     name: str
@@ -28,6 +32,8 @@ class Step:
         return value_digest([self.name, self.handler.digest, self.arguments, self.remove_columns])
 
     def __call__(self, row: Row, supplies: Mapping[str, object]) -> list[Row]:
+        if self.remove_columns:
+            row = {name: _Unwritten(value) if type(value) is str else value for name, value in row.items()}
         with located(f"handler {self.name}"):
             results = self._run(dict(row), {name: supplies[name] for name in self.supplied})
             return [self._without_removed(result, row) for result in results]
@@ -50,6 +56,8 @@ class Step:
         return f" (at {file}, line {frames[-1].lineno})" if frames and not self.handler.is_built_in else ""
 
     def _without_removed(self, result: Row, row: Row) -> Row:
+        if not self.handler.is_built_in and not row.keys() <= result.keys():
+            return result  # It didn't pass the row on, but chose each of these columns.
         names = list(row) if self.remove_columns == "all" else self.remove_columns
         unwritten = {name for name in names if name in row and result.get(name) is row[name]}
         return {name: value for name, value in result.items() if name not in unwritten}

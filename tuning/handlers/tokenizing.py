@@ -8,7 +8,7 @@ from tuning.handlers.context import Context
 from tuning.handlers.encoder import Document
 from tuning.handlers.readers import completed, read_chat, spaced
 from tuning.handlers.registry import handler
-from tuning.handlers.shapes import choose_layout
+from tuning.handlers.shapes import TOKEN_COLUMNS, choose_layout
 from tuning.sources.chunk import Row
 
 
@@ -17,7 +17,7 @@ def tokenize(
     row: Row, *, context: Context, text_column_name: str, truncation: bool = True, max_length: PositiveInt | None = None
 ) -> Row:
     document = Document(text_cell(row, text_column_name), add_eos=False)
-    return {**row, "input_ids": _encode(document, context, max_length if truncation else None).input_ids.tolist()}
+    return _with_labels(row, _encode(document, context, max_length if truncation else None))
 
 
 @handler
@@ -42,4 +42,6 @@ def _encode(document: Document, context: Context, limit: int | None) -> Example:
 
 
 def _with_labels(row: Row, example: Example) -> Row:
-    return {**row, "input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
+    """Any labels or masks that the row had were not made for these ids."""
+    others = {name: value for name, value in row.items() if name.casefold() not in TOKEN_COLUMNS}
+    return {**others, "input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}

@@ -63,7 +63,9 @@ class Source:
         return itertools.chain([first], records)
 
     def _load_file(self, file: Path) -> Iterator[Chunk]:
-        if file.stat().st_size == 0:
+        from tuning.sources.loaded import is_empty
+
+        if is_empty(file):
             raise _empty(file)
         pattern = glob.escape(str(file.absolute()))
         return self._load(str(file), file_format(file, self.dataset), local=True, split=None, data_files=pattern)
@@ -80,6 +82,10 @@ def find_sources(dataset: DataSetConfig) -> tuple[Source, Source]:
     name = dataset.validation_split_name
     main = _source(dataset, dataset.data_paths, dataset.dataset_split_name)
     held = _source(dataset, dataset.validation_paths or (dataset.data_paths if name else []), name)
+    if (dataset.subset or dataset.revision) and not main.repositories + held.repositories and not dataset.builder:
+        raise TuningError(
+            "`subset` and `revision` are for dataset repositories, and these are plain files. Remove them."
+        )
     held_files = {file.resolve() for file in held.files}
     files = [file for file in main.files if file.resolve() not in held_files]
     repositories = [
@@ -95,7 +101,10 @@ def find_sources(dataset: DataSetConfig) -> tuple[Source, Source]:
 def _source(dataset: DataSetConfig, paths: list[str], split: str | None) -> Source:
     repositories = [path for path in dict.fromkeys(paths) if is_repository(path, dataset)]
     files = [file for path in paths if path not in repositories for file in find_files(path, dataset, split)]
-    return Source(dataset, split, repositories, files)
+    distinct = list({file.resolve(): file for file in files}.values())
+    if len(distinct) < len(files):
+        log.warning(f"{dataset.name}: its paths match {len(files) - len(distinct)} file(s) again. Each is read once")
+    return Source(dataset, split, repositories, distinct)
 
 
 def _empty(file: Path) -> TuningError:

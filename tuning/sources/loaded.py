@@ -4,10 +4,12 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
+import pyarrow.parquet as pq
 import xxhash
 
 from tuning.errors import TuningError, described
@@ -36,6 +38,14 @@ class TableChunk:
         for number, row in enumerate(self.table.to_pylist(), self.rows_before + 1):
             decoded = {field.name: _decode_json(row[field.name], field.type) for field in self.table.schema}
             yield Place(self.source, "row", number), decoded
+
+
+def is_empty(file: Path) -> bool:
+    """Asked first, because datasets fails obscurely on a file with no bytes or, for Parquet, no rows."""
+    try:
+        return file.stat().st_size == 0 or bool(pq.read_metadata(file).num_rows == 0)
+    except (OSError, pa.ArrowException):
+        return False
 
 
 def load(source: str, path: str, *, local: bool, **keywords: Any) -> Iterator[TableChunk]:

@@ -2,9 +2,10 @@
 
 import glob
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from tuning.errors import TuningError, listed, unknown
+from tuning.errors import TuningError, file_errors, listed, unknown
 from tuning.log import log
 from tuning.spec.dataset import DataSetConfig
 
@@ -27,7 +28,9 @@ _SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", 
 
 
 def file_format(file: Path, dataset: DataSetConfig) -> str:
-    if name := dataset.builder or FORMATS.get(file.suffix.lower()):
+    if dataset.builder:
+        return FORMATS.get(f".{dataset.builder}", dataset.builder)
+    if name := FORMATS.get(file.suffix.lower()):
         return name
     raise TuningError(
         f"can't tell the format of {file}: the known extensions are {', '.join(FORMATS)}. "
@@ -68,8 +71,8 @@ def find_files(path: str, dataset: DataSetConfig, split: str | None) -> list[Pat
 
 
 def _in_folder(folder: Path, dataset: DataSetConfig, split: str | None) -> list[Path]:
-    files = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if not path.is_dir()]
-    visible = [file for file in files if not any(part.startswith(".") for part in file.parts)]
+    with file_errors(f"list the files in {folder}"):
+        visible = [path.relative_to(folder) for path in _visible_files(folder, set())]
     data = [file for file in visible if _is_data(file, dataset)]
     if not data:
         raise TuningError(f"{folder} holds no data file ({', '.join(FORMATS)}). For other files, set `builder`.")
@@ -80,6 +83,14 @@ def _in_folder(folder: Path, dataset: DataSetConfig, split: str | None) -> list[
             f"{dataset.name}: reading {len(chosen)} of the files in {folder}, not {listed(map(str, skipped[:5]))}{more}"
         )
     return [folder / file for file in chosen]
+
+
+def _visible_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Links are followed, each to a folder once."""
+    visited.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and path.resolve() not in visited:
+            yield from _visible_files(path, visited) if path.is_dir() else [path]
 
 
 def _is_data(file: Path, dataset: DataSetConfig) -> bool:

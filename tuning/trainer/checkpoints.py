@@ -3,12 +3,14 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
-from tuning.errors import TuningError
+from tuning.errors import TuningError, described
 from tuning.log import log
 
 
@@ -30,6 +32,17 @@ def find_checkpoint(wanted: bool | str | os.PathLike[str], output_dir: Path) -> 
     raise TuningError(
         f"found no whole checkpoint in {folder}. Check the path, or start without resume_from_checkpoint."
     )
+
+
+@contextmanager
+def fitting(checkpoint: str | None) -> Iterator[None]:
+    """Around the loading of a checkpoint's weights or optimizer."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        raise TuningError(
+            f"can't load {checkpoint}. Resume with the model and the LoRA settings that saved it. {described(error)}"
+        ) from error
 
 
 def _trainer_state(checkpoint: Path) -> dict[str, Any] | None:

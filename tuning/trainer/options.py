@@ -11,8 +11,6 @@ from tuning.processor import DataProcessor
 from tuning.spec.document import read_text
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(SFTConfig)}
-# A dataset whose columns have no other roles than these trains every token.
-_UNMASKED_ROLES = {"text", "input_ids", "attention_mask", "seq_lengths"}
 
 
 def check_data_options(args: SFTConfig, data: DataProcessor) -> None:
@@ -45,7 +43,7 @@ def _comparisons(args: SFTConfig, data: DataProcessor) -> Iterator[tuple[str, bo
     yield "chat_template_path", _is_template(args.chat_template_path, data), "the data uses another chat template"
     texts = {summary["columns"].get("text") for summary in summaries}
     yield "dataset_text_field", args.dataset_text_field in texts, "no dataset takes its text from that column"
-    masked = {bool(summary["columns"].keys() - _UNMASKED_ROLES) for summary in summaries}
+    masked = {summary["masked"] for summary in summaries}
     shapes = ", ".join(sorted({summary["shape"] for summary in summaries}))
     for name in ("assistant_only_loss", "completion_only_loss"):
         yield name, masked == {getattr(args, name)}, f"what is trained follows from the data's shape ({shapes})"

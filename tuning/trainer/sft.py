@@ -19,9 +19,10 @@ from tuning.loader import Loader
 from tuning.log import log
 from tuning.order.deal import Stop
 from tuning.processor import DataProcessor
-from tuning.trainer.checkpoints import checkpoints, find_checkpoint
+from tuning.trainer.checkpoints import checkpoints, find_checkpoint, fitting
 from tuning.trainer.epochs import DataEpochs
 from tuning.trainer.options import check_data_options
+from tuning.trainer.setup import check_setup
 
 # Our entry among the `stateful_callbacks` of trainer_state.json.
 STATE_KEY = "tuning"
@@ -38,7 +39,7 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
         if args.eval_strategy != "no" or args.eval_on_start:
             data.sequence("validation")
         self.data = data
-        self._max_steps_asked = args.max_steps
+        self._max_steps_asked, self._max_steps_planned = args.max_steps, args.max_steps
         self._resumed: dict[str, Any] | None = None
         self._loader: Loader | None = None
         self._eval_sums: list[torch.Tensor] = []
@@ -55,8 +56,7 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
                 "callbacks": [DataEpochs(), *(keywords.get("callbacks") or [])],
             },
         )
-        self._refuse_split_batches()
-        self._warn_of_leaking_packs(keywords.get("data_collator"))
+        check_setup(self, data, own_collator=keywords.get("data_collator") is not None)
 
     def train(
         self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any
@@ -119,12 +119,14 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
     def _plan(self, loader: Loader, steps_done: int) -> None:
         """Turn epochs into steps, from where the data stands: the batch size may have changed since it was saved."""
         step_size, drawn = self.get_total_train_batch_size(self.args), loader.position.drawn
+        if self.args.max_steps != self._max_steps_planned:  # The caller has changed it since.
+            self._max_steps_asked = self.args.max_steps
         if self._max_steps_asked > 0:
             end = drawn + max(0, self._max_steps_asked - steps_done) * step_size
         else:
             end = self.data.sequence("train").mix.end_of(self.args.num_train_epochs, loader.position)
         loader.stop = Stop(drawn=end)
-        self.args.max_steps = steps_done + math.ceil((end - drawn) / step_size)
+        self.args.max_steps = self._max_steps_planned = steps_done + math.ceil((end - drawn) / step_size)
         if not self.args.max_steps:
             raise TuningError("there is nothing to train. Set num_train_epochs or max_steps above 0.")
         if end == drawn:
@@ -144,6 +146,14 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
         }
         super()._save_checkpoint(model, trial)
         del self.state.stateful_callbacks[STATE_KEY]  # It is true of this step only.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with fitting(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with fitting(checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_callback_state(self) -> None:
         self.state.stateful_callbacks.pop(STATE_KEY, None)  # It belongs to no callback.
@@ -170,21 +180,6 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         loss, tokens = self.accelerator.reduce(torch.stack(self._eval_sums).sum(0), "sum").tolist()
         return output._replace(metrics={**(output.metrics or {}), f"{metric_key_prefix}_loss": loss / max(tokens, 1)})
-
-    def _refuse_split_batches(self) -> None:
-        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
-            raise TuningError(
-                "tensor, context and sequence parallelism aren't supported: each rank gets its own batch."
-            )
-
-    def _warn_of_leaking_packs(self, own_collator: object) -> None:
-        if not self.data.packed:
-            return
-        if own_collator is not None:
-            log.warning("with your own collator, packed documents see each other unless it reads `seq_lengths`")
-        layers = set(getattr(self.model.config.get_text_config(), "layer_types", None) or ())
-        if layers - {"full_attention", "sliding_attention"} or getattr(self.model, "_is_stateful", False):
-            log.warning("this model has layers other than attention, which may carry state across packed documents")
 
 
 def _without_data_options(args: SFTConfig, *, packing: bool) -> SFTConfig:
