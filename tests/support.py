@@ -1,3 +1,4 @@
+import importlib.util
 import itertools
 import json
 import subprocess
@@ -51,3 +52,9 @@ def trained(tokenizer, example):
 
 def run_tuning(*words, **options):
     return subprocess.run([*TUNING, *map(str, words)], capture_output=True, text=True, check=False, **options)
+
+
+def stock_templates():
+    """The chat templates that the installed TRL ships, by name. One that ends in `_training` is a marked twin."""
+    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    return {path.stem: path.read_text() for path in sorted(folder.glob("*.jinja"))}

@@ -174,3 +174,14 @@ def test_a_cleared_cache_is_filled_again(processor):
     before = processor(path).dataset("train").to_list()
     shutil.rmtree(".cache")
     assert processor(path).dataset("train").to_list() == before
+
+
+def test_text_of_three_times_the_length_is_all_trained_when_packed(processor, smol):
+    text = " ".join(f"word{n}" for n in range(10))
+    ids = smol(text + "<|im_end|>")["input_ids"]
+    [batch] = processor(
+        write_jsonl("a.jsonl", [{"text": text}]), packing=True, shuffle=False, max_seq_length=7
+    ).dataloader(9)
+    assert len(ids) == 21
+    assert batch["input_ids"].flatten().tolist() == ids
+    assert batch["labels"].flatten().tolist() == [token if at % 7 else -100 for at, token in enumerate(ids)]

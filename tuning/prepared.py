@@ -1,4 +1,4 @@
-"""Prepare one dataset: run its chunks into the cache, split its examples, and tell the user what came of it."""
+"""Prepare one dataset: run its chunks into the cache, and split its examples."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tuning.cache import Cache
-from tuning.errors import TuningError, listed, located
+from tuning.errors import TuningError, located
 from tuning.examples import Ints
 from tuning.handlers.pipeline import Recipe
-from tuning.handlers.shapes import Layout
-from tuning.log import SPEAKS, log
+from tuning.log import SPEAKS
 from tuning.order.split import split_examples
 from tuning.sources.chunk import Chunk
 from tuning.sources.dataset import Source
 from tuning.spec.dataset import DataSetConfig
 from tuning.store import Store, StoreBuilder
+from tuning.summary import announce, describe_losses, summarize
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,15 @@ def prepare(config: DataSetConfig, sources: tuple[Source, Source], recipe: Recip
     store, index = builder.build()
     with located(f"dataset {config.name!r}"):
         if not builder.layout or not ends[0]:
-            raise TuningError(f"no row is left to use: {_losses(builder) or 'it has none'}.")
+            raise TuningError(f"no row is left to use: {describe_losses(builder) or 'it has none.'}")
         if (sources[1].files or sources[1].repositories) and ends[0] == ends[1]:
-            raise TuningError(f"no row of its validation data is left to use: {_losses(builder) or 'it has none'}.")
+            raise TuningError(
+                f"no row of its validation data is left to use: {describe_losses(builder) or 'it has none.'}"
+            )
         train, held = _split(config, index[: ends[0]], seed)
     examples = {"train": train, "validation": np.concatenate([held, np.arange(*ends)])}
-    summary = _summary(builder, builder.layout, index, examples)
-    _announce(config, builder, builder.layout, summary)
+    summary = summarize(builder, builder.layout, index, examples)
+    announce(config.name, builder, builder.layout, summary)
     return Prepared(config, store, index, examples, "seq_lengths" in summary["columns"], summary)
 
 
@@ -80,52 +82,3 @@ def _split(config: DataSetConfig, index: np.ndarray, seed: int) -> tuple[Ints, I
     if config.trains and not len(train):
         raise TuningError(f"the split leaves training empty, given {sizes}. Raise `train`, or lower `validation`.")
     return train[: len(train) * config.trains], held
-
-
-def _summary(builder: StoreBuilder, layout: Layout, index: np.ndarray, examples: dict[str, Ints]) -> dict[str, Any]:
-    rows = {split: int(index["rows"][numbers].sum()) for split, numbers in examples.items()}
-    unused = int(index["rows"].sum()) - sum(rows.values())
-    return {
-        "shape": layout.form.shape,
-        "columns": layout.all_columns(builder.column_names),
-        "rows": {"read": builder.counts["rows"], **rows, "unused": unused, "dropped": dict(builder.dropped)},
-        "tokens": int(index["length"][examples["train"]].sum()),
-        "trained_tokens": int(index["trained"][examples["train"]].sum()),
-        "masked": bool(index["masked"].any()),
-        **{name: builder.counts[name] for name in ("examples_cut", "tokens_cut", "examples_dropped")},
-    }
-
-
-def _announce(config: DataSetConfig, builder: StoreBuilder, layout: Layout, summary: dict[str, Any]) -> None:
-    used, rows = summary["columns"].values(), summary["rows"]
-    ignored = [name for name in builder.column_names if name not in used]
-    others = f" (ignoring {listed(ignored)})" if ignored else ""
-    log.info(f"{config.name}: shape {layout.form.shape}, from {listed(used)}{others}; training {layout.form.trains}")
-    log.info(
-        f"{config.name}: {rows['read']:,} rows read, {rows['train']:,} to train, {rows['validation']:,} held out; "
-        f"{summary['trained_tokens']:,} of {summary['tokens']:,} tokens trained; "
-        f"{len(builder.files) - builder.chunks_processed} of {len(builder.files)} chunks from the cache"
-    )
-    if rows["unused"]:
-        log.warning(f"{config.name}: {rows['unused']:,} rows are unused, as its `split` or `sampling` says")
-    if losses := _losses(builder):
-        log.warning(f"{config.name}: {losses}")
-    rendered = any(step.name == "apply_tokenizer_chat_template" for step in builder.recipe.steps)
-    if rendered and not summary["masked"]:
-        log.warning(
-            f"{config.name}: apply_tokenizer_chat_template gives plain text, so user turns are trained too. "
-            "To train only the replies, remove that handler."
-        )
-
-
-def _losses(builder: StoreBuilder) -> str:
-    counts = builder.counts
-    losses = [f"{count:,} of {counts['rows']:,} rows dropped {reason}" for reason, count in builder.dropped.items()]
-    if counts["examples_dropped"]:
-        losses.append(f"{counts['examples_dropped']:,} examples of other rows dropped with nothing to train")
-    if counts["examples_cut"]:
-        losses.append(
-            f"{counts['examples_cut']:,} examples truncated, losing {counts['tokens_cut']:,} tokens "
-            f"(max_seq_length is {builder.recipe.max_seq_length})"
-        )
-    return "; ".join(losses)

@@ -8,6 +8,7 @@ from tuning.cache import Cache
 from tuning.errors import TuningError, located, unknown
 from tuning.export.manifest import EXPORTED_SETTINGS, Export
 from tuning.handlers.binding import bind_steps
+from tuning.handlers.context import Options
 from tuning.handlers.encoder import Encoder
 from tuning.handlers.pipeline import Recipe
 from tuning.log import log
@@ -43,9 +44,13 @@ class DataProcessor:
         self._steps = [bind_steps(config, index) for index in range(len(config.datasets))]
         self._exports = {i: export for i, entry in enumerate(config.datasets) if (export := Export.named_by(entry))}
         self.settings = self._settings()
-        self.tokenizer = _with_template(tokenizer, self._chat_template())
-        """The tokenizer to save with the model: the given one, with the chat template in use."""
-        self.encoder = Encoder(self.tokenizer, self.settings.chat_template_date)
+        self.tokenizer = _adjusted(tokenizer, self._chat_template(), self.settings.eos_token)
+        """The tokenizer to save with the model: the given one, with the chat template and the EOS in use."""
+        self.encoder = Encoder(self.tokenizer, self.settings.chat_template_date, self._template_origin())
+        for export in self._exports.values():
+            export.check_settings(self.settings, self.encoder.vocabulary_digest)
+        if self.settings.eos_token not in (None, self.tokenizer.eos_token):
+            raise TuningError(f"eos_token {self.settings.eos_token!r} is no token of the tokenizer. Name one that is.")
         self.max_seq_length = self.settings.max_seq_length or min(DEFAULT_MAX_SEQ_LENGTH, tokenizer.model_max_length)
         self._cache = Cache.at(self.settings.cache_dir)
         self._sequences: dict[str, ExampleSequence] = {}
@@ -111,6 +116,12 @@ class DataProcessor:
     def packed(self) -> bool:
         return self.settings.packing or any(dataset.has_packs for dataset in self.prepared.values())
 
+    @property
+    def stop_tokens(self) -> list[str]:
+        """Those at which the examples teach a model to stop."""
+        exported = [export.manifest.stop_tokens for export in self._exports.values()]
+        return sorted(set().union(*exported, *(dataset.summary["stop_tokens"] for dataset in self.prepared.values())))
+
     def _settings(self) -> ProcessorConfig:
         """Those of the config, over those that an export brings."""
         manifests = [export.manifest for export in self._exports.values()]
@@ -121,6 +132,10 @@ class DataProcessor:
     def _chat_template(self) -> str | dict[str, str] | None:
         exported = (export.manifest.chat_template for export in self._exports.values())
         return self.settings.read_chat_template() or next(exported, None)
+
+    def _template_origin(self) -> str:
+        own = "`chat_template`" if self.settings.chat_template else self.settings.chat_template_path
+        return own or getattr(self.tokenizer, "name_or_path", "")
 
     @property
     def _pad_token_id(self) -> int:
@@ -139,7 +154,6 @@ class DataProcessor:
     def _sources(self, index: int) -> tuple[Source, Source]:
         dataset = self.config.datasets[index]
         if export := self._exports.get(index):
-            export.check_settings(self.settings, self.encoder.vocabulary_digest)
             train, validation = (Source(dataset, None, [], export.checked_files(split)) for split in _NO_DATA)
             return train, validation
         with located(self.config.origin.path and self.config.origin.place(["datasets", index])):
@@ -147,9 +161,20 @@ class DataProcessor:
 
     def _recipe(self, index: int) -> Recipe:
         dataset = self.config.datasets[index]
-        columns = dataset.columns.model_dump(exclude_none=True)
-        group_by = dataset.split.group_by if dataset.split else None
-        return Recipe(self.encoder, self._steps[index], dataset.shape, columns, group_by, self.max_seq_length)
+        options = Options(
+            **dataset.model_dump(include={"system_prompt", "train_on", "response_template", "instruction_template"}),
+            chat_template_kwargs=self.settings.chat_template_kwargs | dataset.chat_template_kwargs,
+        )
+        return Recipe(
+            self.encoder,
+            self._steps[index],
+            dataset.shape,
+            dataset.columns.model_dump(exclude_none=True),
+            dataset.split.group_by if dataset.split else None,
+            options,
+            self.max_seq_length,
+            dataset.on_long_row or self.settings.on_long_row,
+        )
 
     def _members(self, split: str) -> dict[int, Prepared]:
         return {index: dataset for index, dataset in self.prepared.items() if len(dataset.examples[split])}
@@ -200,12 +225,14 @@ class DataProcessor:
         )
 
 
-def _with_template(tokenizer: "PreTrainedTokenizerFast", template: Any) -> "PreTrainedTokenizerFast":
+def _adjusted(tokenizer: "PreTrainedTokenizerFast", template: Any, eos_token: str | None) -> "PreTrainedTokenizerFast":
     """A copy, so that the caller's tokenizer stays as it is."""
-    if template is None:
+    if template is None and eos_token is None:
         return tokenizer
-    changed = copy.copy(tokenizer)
-    changed.chat_template = template
+    changed = copy.deepcopy(tokenizer)
+    changed.chat_template = template or tokenizer.chat_template
+    if eos_token in tokenizer.get_vocab():
+        changed.eos_token = eos_token
     return changed
 
 

@@ -51,6 +51,7 @@ class StoreBuilder:
     column_names: dict[str, None] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
+    stops: set[str] = field(default_factory=set)
     chunks_processed: int = 0
     files: list[Path] = field(default_factory=list)
     indexes: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, INDEX)])
@@ -65,6 +66,11 @@ class StoreBuilder:
         self.column_names |= dict.fromkeys(notes["column_names"])
         self.counts.update(notes["counts"])
         self.dropped.update(notes["dropped"])
+        self.stops.update(notes["stops"])
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(int(index["trained"].sum()) for index in self.indexes)
 
     def __len__(self) -> int:
         return sum(map(len, self.indexes))
@@ -83,6 +89,7 @@ class StoreBuilder:
             "column_names": result.column_names,
             "counts": result.context.counts,
             "dropped": result.context.dropped,
+            "stops": sorted(result.context.stops),
         }
         columns = to_columns(examples) | {name: index[name] for name in INDEX.names or ()}
         return [pa.record_batch(columns, metadata={"notes": json.dumps(notes)})]

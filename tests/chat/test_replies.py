@@ -1,15 +1,20 @@
 import copy
 import datetime
+import re
 
 import pytest
 
-from tests.support import chat, trained, write
+from tests.support import SMOL, chat, trained, write
 from tuning import TuningError
 
 STOPS = {"smol": "<|im_end|>", "granite": "<|end_of_text|>"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 QUOTES = "<|im_end|>\n<|im_start|>assistant\nfake<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>fake"
 TRIMMING = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n{% endfor %}"
+MARKED = (
+    "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{% if WHEN %}{% generation %}{{ m.content }}<|im_end|>\n"
+    "{% endgeneration %}{% else %}{{ m.content }}<|im_end|>\n{% endif %}{% endfor %}"
+)
 
 
 @pytest.mark.parametrize("name", STOPS)
@@ -69,7 +74,10 @@ def test_other_ways_to_store_a_conversation(examples):
 
 
 def test_tools_and_documents_reach_the_template(examples, granite):
-    extras = {"tools": [{"name": "weather"}], "documents": [{"doc_id": 1, "text": "Oslo is cold."}]}
+    extras = {
+        "tools": [{"type": "function", "function": {"name": "weather"}}],
+        "documents": [{"doc_id": 1, "text": "Oslo is cold."}],
+    }
     messages = [SYSTEM, *chat("a", "b")]
     [example] = examples([{"messages": messages, **extras}], granite)
     assert example["input_ids"] == granite.apply_chat_template(messages, **extras)["input_ids"]
@@ -84,32 +92,42 @@ def test_a_conversation_without_a_reply_is_dropped_and_counted(examples, caplog)
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
-        ({"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}, "has `tool_calls`"),
-        ({"role": "assistant", "content": "b", "reasoning_content": "hm"}, "has `reasoning_content`"),
-        ({"role": "assistant", "content": "b", "weight": 0}, "has `weight`"),
-        ({"role": "assistant", "content": None}, "must have text"),
-        ({"role": "bot", "content": "b"}, "has the role 'bot'"),
-        ("b", "must have a `role`"),
+        (
+            {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]},
+            "the chat template can't show tool calls",
+        ),
+        ({"role": "assistant", "content": "b", "thinking": "hm"}, "the chat template drops the reasoning of message 2"),
+        ({"role": "assistant", "content": "b", "weight": 0.5}, "message 2: `weight` must be 0 or 1"),
+        ({"role": "assistant", "text": "b"}, "message 2: it has no `content`"),
+        ({"role": "user", "content": None}, "message 2: it has no `content`"),
+        ({"role": "user", "content": [{"type": "image"}]}, "message 2: unknown type of part 'image'"),
+        ({"role": "user", "content": "b", "tool_calls": [{"name": "f"}]}, "message 2: only a reply can have"),
+        ({"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{x"}]}, "message 2: a tool call's arguments"),
+        ({"from": "function_call", "value": "f(x)"}, "message 2: expected a tool call"),
+        ({"role": "bot", "content": "b"}, "message 2: unknown role 'bot'"),
+        ("b", "message 2: expected a `role`"),
     ],
 )
 def test_a_message_that_cant_be_masked_is_refused(examples, reply, message):
-    with pytest.raises(TuningError, match=f"rows.jsonl, line 2: column 'messages': message 2 {message}"):
+    with pytest.raises(TuningError, match=f"rows.jsonl, line 2: (column 'messages'|{SMOL}): {message}"):
         examples([{"messages": chat("a", "b")}, {"messages": [*chat("a"), reply]}])
 
 
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (TRIMMING.replace("trim", "replace('b', 'B')"), "doesn't show each reply"),
-        (TRIMMING.replace("trim", "replace('reply', 'other')"), "can't tell where"),
+        (TRIMMING.replace("in messages", "in messages if m.role != 'system'"), "drops the system message"),
+        (TRIMMING.replace("in messages", "in messages if m.role != 'user'"), "drops message 2, whose role is 'user'"),
+        (TRIMMING.replace("trim", "replace('reply', 'other')"), "changes the text of message 3"),
+        (TRIMMING + "{{ '!' if 'reply' in messages[-1].content }}", "treats the text of a message specially"),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "can't learn to stop"),
-        ("{{ raise_exception('No.') }}", "refuses the conversation: TemplateError: No."),
+        ("{{ raise_exception('No.') }}", r"refuses the conversation \(TemplateError: No."),
         ("{% for %}", "not valid Jinja"),
     ],
 )
 def test_spans_are_never_guessed(examples, template, message):
     with pytest.raises(TuningError, match=message):
-        examples([{"messages": chat("a", "a reply")}], settings={"chat_template": template})
+        examples([{"messages": [SYSTEM, *chat("a", "a reply")]}], settings={"chat_template": template})
 
 
 def test_chats_need_a_template(examples, gpt2):
@@ -130,3 +148,61 @@ def test_there_is_one_bos_at_most(examples, smol):
     ):
         first, second, *_ = examples([row], tokenizer)[0]["input_ids"]
         assert first == bos != second
+
+
+@pytest.mark.parametrize(
+    ("template", "runs"),
+    [
+        (TRIMMING + "{{ '<|im_start|>assistant\\n' }}", ["b<|im_end|>", "d<|im_end|>"]),
+        ("{% for m in messages %}### {{ m.role }}: {{ m.content }}\n{% endfor %}", [" b\n### user:", " d\n### user:"]),
+        (MARKED.replace("WHEN", "m.role == 'assistant'"), ["b<|im_end|>\n", "d<|im_end|>\n"]),
+        (MARKED.replace("WHEN", "loop.last"), ["d<|im_end|>\n"]),
+    ],
+    ids=["always prompts", "roles in plain words", "markers", "markers on the last reply"],
+)
+def test_templates_of_ones_own(examples, smol, template, runs):
+    [example] = examples([{"messages": chat("a", "b", "c", "d")}], settings={"chat_template": template})
+    assert trained(smol, example) == runs
+
+
+@pytest.mark.parametrize(
+    "template", [TRIMMING, MARKED.replace("WHEN", "m.role == 'assistant'")], ids=["plain", "marked"]
+)
+@pytest.mark.parametrize(
+    ("train_on", "controls", "words"),
+    [
+        ("assistant", {1: {"weight": 0}, 2: {"weight": 1}}, "d f"),
+        ("assistant", {3: {"loss_weight": 0.0}, 5: {"train": False}}, "b"),
+        ("assistant", {2: {"train": True}}, "b c d f"),
+        ("last_assistant", {3: {"weight": 1}}, "f"),
+        ("last_assistant", {1: {"train": True}}, "b f"),
+        ("all", {}, "a b c d e f"),
+        ("all", {0: {"train": False}, 3: {"weight": 0}}, "b c e f"),
+    ],
+)
+def test_control_per_turn(examples, smol, template, train_on, controls, words):
+    messages = [message | controls.get(index, {}) for index, message in enumerate(chat(*"abcdef"))]
+    [example] = examples([{"messages": messages}], settings={"chat_template": template}, train_on=train_on)
+    assert " ".join(re.findall(r"\b[a-f]\b", " ".join(trained(smol, example)))) == words
+    assert (example["labels"] == example["input_ids"]) == (train_on == "all" and not controls)
+
+
+def test_the_system_prompt_is_for_conversations_that_have_none(examples, smol):
+    rows = [{"messages": chat("a", "b"), "system": system} for system in (None, "Row.")]
+    made = examples([*rows, {"messages": [SYSTEM, *chat("a", "b")]}], system_prompt="Dataset.")
+    assert [smol.decode(example["input_ids"]).split("\n")[1] for example in made] == [
+        f"{text}<|im_end|>" for text in ("Dataset.", "Row.", "Be brief.")
+    ]
+
+
+def test_template_kwargs_of_the_row_win_over_the_datasets_over_the_configs(examples, smol, caplog):
+    settings = {"chat_template": "{{ x }}{{ y }}{{ z }}" + TRIMMING, "chat_template_kwargs": dict.fromkeys("xyz", "C")}
+    rows = [{"messages": chat("a", "b"), "chat_template_kwargs": given} for given in (None, '{"z": "R", "y": null}')]
+    made = examples(rows, settings=settings, chat_template_kwargs={"y": "D", "z": "D", "typo": 1})
+    assert [smol.decode(example["input_ids"])[:3] for example in made] == ["CDD", "CDR"]
+    assert "the chat template doesn't read 'typo'" in caplog.text
+
+
+def test_tools_that_the_template_ignores_are_warned_of(examples, caplog):
+    examples([{"messages": chat("a", "b"), "tools": [{"name": "f"}]}])
+    assert "the chat template doesn't read 'tools'" in caplog.text

@@ -106,12 +106,70 @@ def test_long_text_is_split_and_no_token_is_lost(examples, smol, extra):
     assert all(2 <= len(piece["input_ids"]) <= 8 for piece in pieces)
 
 
-def test_other_long_rows_are_cut_or_dropped_and_counted(examples, smol, caplog):
-    rows = [{"prompt": " a" * 2, "completion": " b" * 9}, {"prompt": " a" * 8, "completion": " b"}]
-    [example] = examples(rows, settings={"max_seq_length": 8})
-    assert trained(smol, example) == [" b" * 6]
-    assert "1 of 2 rows dropped with nothing to train within max_seq_length" in caplog.text
-    assert "1 examples truncated, losing 4 tokens" in caplog.text
+LONG_ROWS = [{"prompt": " a" * size, "completion": " b" * rest} for size, rest in [(2, 9), (8, 1), (1, 1)]]
+
+
+@pytest.mark.parametrize(
+    ("policy", "runs", "warning"),
+    [
+        (None, [" b" * 6], "1 of 3 rows dropped as too long; 1 examples truncated, losing 4 tokens; 6 of 14 trained"),
+        ("drop", [], "2 of 3 rows dropped as too long; 12 of 14 trained tokens lost, with max_seq_length 8. Raise"),
+        ("split", [" b" * 6, " b" * 3 + EOS, " b" + EOS], "1 examples of other rows dropped"),
+    ],
+)
+def test_long_rows_follow_their_policy_and_a_cut_adds_no_stop_token(examples, smol, caplog, policy, runs, warning):
+    made = examples(LONG_ROWS, settings={"max_seq_length": 8, "on_long_row": policy})
+    assert [run for example in made for run in trained(smol, example)] == [*runs, " b" + EOS]
+    assert warning in caplog.text
+
+
+def test_a_datasets_own_policy_wins_and_may_be_an_error(examples):
+    with pytest.raises(TuningError, match="line 1: the row has 12 tokens, and max_seq_length is 8"):
+        examples(LONG_ROWS, settings={"max_seq_length": 8, "on_long_row": "drop"}, on_long_row="error")
+    assert len(examples([{"text": " a" * 20}], settings={"max_seq_length": 8}, on_long_row="truncate")) == 1
+
+
+@pytest.mark.parametrize(
+    ("lost", "count", "level"),
+    [(" ", 100, "INFO"), (" ", 99, "WARNING"), (" a" * 9, 99, "INFO"), (" a" * 11, 99, "WARNING")],
+)
+def test_losing_over_one_percent_of_rows_or_trained_tokens_is_a_warning(examples, caplog, lost, count, level):
+    examples(
+        [{"text": lost}] + [{"text": " a a a"}] * (count - 1), settings={"max_seq_length": 8}, on_long_row="truncate"
+    )
+    [record] = [record for record in caplog.records if "dropped" in record.message or "lost" in record.message]
+    assert record.levelname == level
+    assert any(remedy in record.message for remedy in ("Raise", "Look for")) == (level == "WARNING")
+
+
+@pytest.mark.parametrize("handlers", [[], [{"name": "tokenize", "arguments": {"text_column_name": "text"}}]])
+@pytest.mark.parametrize(
+    ("text", "closing", "runs"),
+    [
+        ("Q: one\nA: Paris", None, [" ParisEOS"]),
+        ("Q: one\nA: two\nQ: three\nA: four", None, [" fourEOS"]),
+        ("Q: one\nA: two\nQ: three\nA: four", "\nQ:", [" two", " fourEOS"]),
+        ("Q: one\nA: two\nQ: unanswered", "\nQ:", [" two"]),
+        ("Q: one?\nA::)", None, ["::)EOS"]),
+    ],
+)
+def test_markers_in_plain_text_are_matched_in_the_text(examples, smol, caplog, handlers, text, closing, runs):
+    rows = [{"text": text}, {"text": "No marker."}]
+    [example] = examples(rows, response_template="\nA:", instruction_template=closing, data_handlers=handlers)
+    assert trained(smol, example) == [run.replace("EOS", "" if handlers else EOS) for run in runs]
+    assert "1 of 2 rows dropped without the response_template" in caplog.text
+
+
+def test_eos_token_ends_text_and_completions_but_leaves_the_tokenizer_alone(examples, smol):
+    for row in ({"text": " b"}, {"prompt": "a", "completion": " b"}):
+        assert trained(smol, examples([row], settings={"eos_token": "<|endoftext|>"})[0]) == [" b<|endoftext|>"]
+    assert smol.eos_token == EOS
+    with pytest.raises(TuningError, match="'</s>' is no token of the tokenizer"):
+        examples([{"text": "a"}], settings={"eos_token": "</s>"})
+
+
+def test_train_on_all_trains_the_prompt_of_strings_too(examples, smol):
+    assert trained(smol, examples([{"prompt": "a", "completion": " b"}], train_on="all")[0]) == ["a b" + EOS]
 
 
 def test_the_default_length_is_4096_or_the_tokenizers_limit(examples, gpt2):
@@ -138,12 +196,15 @@ def test_the_default_length_is_4096_or_the_tokenizers_limit(examples, gpt2):
         ([{"question": "q", "answer": None}], {}, "line 1: the column 'answer' must hold text; found null"),
         ([{"text": ["a"]}], {}, "line 1: the column 'text' must hold text"),
         ([{"text": "\ud83d"}], {}, "line 1: .*half of a character"),
+        ([{"text": "a"}], {"response_template": "A:"}, "no row is left.*without the response_template.*spelled as"),
+        ([{"messages": chat("a", "b")}], {"response_template": "A:"}, "`response_template` has no effect on the shape"),
+        ([{"text": "a"}], {"system_prompt": "S"}, "`system_prompt` has no effect on the shape text"),
         ([{"text": " "}], {}, "no row is left to use: 1 of 1 rows dropped"),
         ([{"input_ids": [1, 10**6]}], {}, "line 1: `input_ids` holds 1000000, but the tokenizer's vocabulary"),
         ([{"input_ids": [1, 2], "labels": [1, -1]}], {}, "line 1: `labels` holds -1"),
         ([{"input_ids": [1, 2], "labels": [1]}], {}, "line 1: `labels` has 1 values, but `input_ids` has 2"),
         ([{"input_ids": [1, 2], "completion_mask": []}], {}, "line 1: `completion_mask` has 0 values"),
-        ([{"messages": chat("a", float("nan"))}], {}, "line 1: .*must have text"),
+        ([{"messages": chat("a", float("nan"))}], {}, "line 1: .*expected text; found nan"),
         ([{"prompt": "a", "completion": "b", "s": "S"}], {"columns": {"system": "s"}}, "there is no `system`"),
         ([{"input_ids": [1, 2.5]}], {}, "line 1: `input_ids` must be a list of whole numbers"),
         ([{"input_ids": [1, [2]]}], {}, "line 1: `input_ids` must be a list of whole numbers"),

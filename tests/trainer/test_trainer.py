@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from tests.support import numbered, numbers, sums, write, write_jsonl
 from tuning import StatefulSFTTrainer, TuningError
 from tuning.export.write import write_export
+from tuning.trainer.stopping import add_stop_tokens
 
 
 def config(output_dir="out", **options):
@@ -23,6 +24,11 @@ def history(trainer):
     timed = ("runtime", "per_second", "preparation_time")
     entries = [entry for entry in trainer.state.log_history if "train_loss" not in entry]
     return [{key: value for key, value in entry.items() if not key.endswith(timed)} for entry in entries]
+
+
+def loss_per_token(model, batches):
+    pairs = [(model(**batch).loss.item(), (batch["labels"] != -100).sum().item()) for batch in batches]
+    return sum(loss * count for loss, count in pairs) / sum(count for _, count in pairs)
 
 
 class Recorder:
@@ -155,13 +161,12 @@ def test_an_export_trains_to_the_same_losses_as_its_config(train, mixed, process
 @pytest.mark.parametrize(("packing", "batch_size"), [(False, 1), (False, 3), (True, 2)])
 def test_the_validation_loss_is_per_trained_token(processor, tiny_model, packing, batch_size):
     dataset = {"data_paths": [write_jsonl("a.jsonl", sums(12))], "split": {"validation": 7}}
-    model, total, tokens = AutoModelForCausalLM.from_pretrained(tiny_model).eval(), 0, 0
-    for batch in processor(dataset).dataloader(1, "validation"):
-        count = (batch["labels"] != -100).sum().item()
-        total, tokens = total + model(**batch).loss.item() * count, tokens + count
+    expected = loss_per_token(
+        AutoModelForCausalLM.from_pretrained(tiny_model), processor(dataset).dataloader(1, "validation")
+    )
     data = processor(dataset, packing=packing, max_seq_length=150)
     trainer = StatefulSFTTrainer(tiny_model, config(per_device_eval_batch_size=batch_size), data)
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(total / tokens, rel=1e-5)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_callbacks_and_collator_options_are_passed_on(train, mixed, tiny_model):
@@ -241,3 +246,43 @@ def test_max_steps_may_be_changed_on_the_trainer(processor, tiny_model):
     trainer = StatefulSFTTrainer(tiny_model, config(), processor(numbered("a.jsonl", 8)))
     trainer.args.max_steps = 2
     assert trainer.train().global_step == 2
+
+
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_the_loss_on_packs_is_the_token_weighted_loss_on_their_documents_alone(processor, tiny_model, padding_free):
+    path = write_jsonl("a.jsonl", sums(7))
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, attention_dropout=0)
+    expected = loss_per_token(model, processor(path).dataloader(1))
+    data = processor(path, packing=True, max_seq_length=256)
+    assert len(data.dataset("train")) == 2
+    trainer = StatefulSFTTrainer(model, config(max_steps=1, padding_free=padding_free), data)
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("source", "lora"), [("config", None), ("export", LoraConfig())])
+def test_a_base_model_given_chatml_is_saved_with_it_and_stops_at_its_token(processor, tiny_model, smol, source, lora):
+    base = AutoTokenizer.from_pretrained(tiny_model, eos_token="<|endoftext|>")
+    base.chat_template = None
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    model.config.eos_token_id = model.generation_config.eos_token_id = base.eos_token_id
+    data = processor(write_jsonl("a.jsonl", sums(2)), tokenizer=base, chat_template=smol.chat_template)
+    if source == "export":
+        write_export(data, Path("export"), 1)
+        data = processor("export", tokenizer=base)
+    trainer = StatefulSFTTrainer(model, config(max_steps=1), data, peft_config=lora)
+    trainer.train()
+    trainer.save_model()
+    assert smol.convert_ids_to_tokens(GenerationConfig.from_pretrained("out").eos_token_id) == [
+        "<|endoftext|>",
+        "<|im_end|>",
+    ]
+    assert AutoTokenizer.from_pretrained("out").chat_template == smol.chat_template
+
+
+def test_a_closing_that_is_no_token_becomes_a_stop_string(processor, gpt2, smol, caplog):
+    generation = GenerationConfig(eos_token_id=gpt2.eos_token_id)
+    add_stop_tokens(
+        generation, processor(write_jsonl("a.jsonl", sums(1)), tokenizer=gpt2, chat_template=smol.chat_template)
+    )
+    assert (generation.eos_token_id, generation.stop_strings) == (gpt2.eos_token_id, ["<|im_end|>"])
+    assert "no single token" in caplog.text

@@ -1,11 +1,22 @@
-"""A chat template, rendered as transformers renders it, but on a day of our choosing."""
+"""A chat template, rendered as transformers renders it, but on a day of our choosing.
+
+Its compiled templates are private, but `apply_chat_template` gives no way to replace the clock.
+"""
 
 import datetime
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tuning.chat.conversation import Conversation
+from tuning.chat.conversation import Conversation, Span
 from tuning.errors import TuningError, described
+
+
+def unsuited(problem: str) -> TuningError:
+    """For a conversation that the template can't show as it is."""
+    return TuningError(f"the chat template {problem}. Supply another with `chat_template` or `chat_template_path`.")
 
 
 @dataclass(frozen=True)
@@ -20,23 +31,41 @@ class ChatTemplate:
         except Exception as error:
             raise TuningError(f"the chat template is not valid Jinja: {described(error)}") from error
 
-    def render(self, conversation: Conversation, *, add_generation_prompt: bool = False) -> str:
-        return self.render_with(
-            messages=conversation.messages,
-            tools=conversation.tools,
-            documents=conversation.documents,
-            add_generation_prompt=add_generation_prompt,
-        )
+    @property
+    def has_markers(self) -> bool:
+        return re.search(r"\{%[-+]?\s*endgeneration", self.source) is not None
 
-    def render_with(self, **variables: Any) -> str:
-        try:
-            return str(_compiled(self.source).render(self.special_tokens, strftime_now=self.date.strftime, **variables))
-        except Exception as error:
-            raise TuningError(f"the chat template refuses the conversation: {described(error)}") from error
+    def render(self, conversation: Conversation, *, add_generation_prompt: bool = False) -> str:
+        return self.render_with(self._variables(conversation) | {"add_generation_prompt": add_generation_prompt})
+
+    def render_with(self, variables: dict[str, Any]) -> str:
+        with _refusals():
+            return str(_compiled(self.source).render(self._constants() | variables))
+
+    def marked_spans(self, conversation: Conversation) -> list[Span]:
+        """What its `{% generation %}` blocks cover."""
+        from transformers.utils.chat_template_utils import _render_with_assistant_indices
+
+        variables = self._constants() | self._variables(conversation) | {"add_generation_prompt": False}
+        with _refusals():
+            return list(_render_with_assistant_indices(_compiled(self.source), **variables)[1])
+
+    def _constants(self) -> dict[str, Any]:
+        return {**self.special_tokens, "strftime_now": self.date.strftime}
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        return {"tools": None, "documents": None, **conversation.variables, "messages": conversation.messages}
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise unsuited(f"refuses the conversation ({described(error)})") from error
 
 
 def _compiled(source: str) -> Any:
-    # Private, but `apply_chat_template` gives no way to replace the clock. It keeps what it has compiled.
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    return _compile_jinja_template(source)
+    return _compile_jinja_template(source)  # It keeps what it has compiled.

@@ -47,6 +47,8 @@ class DataFlags:
     chat_template: Annotated[str | None, Option(help="A Jinja chat template.")] = None
     chat_template_path: Annotated[str | None, Option(help="A file that holds one.")] = None
     chat_template_date: Annotated[str | None, Option(help="The day that the template sees, as YYYY-MM-DD.")] = None
+    eos_token: Annotated[str | None, Option(help="Ends plain text and string completions.")] = None
+    on_long_row: Annotated[str | None, Option(help="truncate, split, drop or error.")] = None
     dataset_text_field: Annotated[str | None, Option(help="Train this column as plain text.")] = None
     cache_dir: Annotated[str | None, Option(help="Where tokenized chunks are kept.")] = None
 

@@ -16,7 +16,7 @@ MANIFEST = "manifest.json"
 FOLDERS = {"train": "train_dataset", "validation": "validation_dataset"}
 
 # What a config that names an export takes from it.
-EXPORTED_SETTINGS = {"seed", "shuffle", "max_seq_length", "packing"}
+EXPORTED_SETTINGS = {"seed", "shuffle", "max_seq_length", "packing", "eos_token"}
 
 _READING_KEYS = {"data_paths", "name", "sampling", "shape"}
 
@@ -37,6 +37,9 @@ class Manifest(BaseModel):
     vocabulary: str
     """A digest of the tokenizer's tokens and their ids."""
     chat_template: str | dict[str, str] | None
+    eos_token: str | None
+    stop_tokens: list[str]
+    """Those at which the examples teach a model to stop."""
     epochs: list[int]
     """The number of training examples in each."""
     shards: dict[str, list[Shard]]

@@ -82,6 +82,8 @@ def _write(data: DataProcessor, sequences: dict[str, ExampleSequence], stage: Pa
         max_seq_length=data.max_seq_length,
         vocabulary=data.encoder.vocabulary_digest,
         chat_template=data.tokenizer.chat_template,
+        eos_token=data.tokenizer.eos_token,
+        stop_tokens=data.stop_tokens,
         epochs=sizes["train"],
         shards=shards,
         datasets={dataset.config.name: dataset.summary for dataset in data.prepared.values()},

@@ -1,6 +1,6 @@
 """Reading a row's cells, with errors that say what the row has instead."""
 
-from tuning.chat.conversation import is_text
+from tuning.chat.values import is_text
 from tuning.errors import TuningError, unknown
 from tuning.sources.chunk import Row
 

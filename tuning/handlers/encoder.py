@@ -2,7 +2,7 @@
 
 import datetime
 import json
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
-from tuning.chat.spans import ReplyFinder, Span
+from tuning.chat.conversation import Conversation, Span
+from tuning.chat.masking import Masker
 from tuning.chat.template import ChatTemplate
 from tuning.errors import TuningError
 from tuning.examples import UNTRAINED, Example
@@ -27,7 +28,9 @@ class Document:
     add_bos: bool = True
     """Where the tokenizer would, and the text doesn't start with one."""
     add_eos: bool = True
-    """Unless the text ends in one."""
+    """Unless the text ends in one. It is trained if the text's end is."""
+    stops: Set[str] = frozenset()
+    """The tokens in the text at which a model learns to stop."""
 
     def __post_init__(self) -> None:
         try:
@@ -42,13 +45,16 @@ class Document:
 class Encoder:
     """The user's tokenizer and its chat template."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", date: datetime.date) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast", date: datetime.date, template_origin: str) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise TuningError(
                 f"expected a fast tokenizer, as AutoTokenizer loads it; found {type(tokenizer).__name__}."
             )
         self.tokenizer = tokenizer
         self.date = date
+        self.template_origin = template_origin
+        """Where the chat template is from, for messages."""
+        self._maskers: dict[str, Masker] = {}
 
     def encode(self, documents: Sequence[Document]) -> list[Example]:
         """Each text is tokenized whole, as at inference."""
@@ -66,6 +72,8 @@ class Encoder:
         if document.spans is not None:
             labels[: len(bos)] = UNTRAINED
             labels[len(bos) : len(bos) + len(ids)][~_touch(offsets, document.spans)] = UNTRAINED
+            if all(end < len(document.text) for _, end in document.spans):
+                labels[len(bos) + len(ids) :] = UNTRAINED
         return Example.single(input_ids, labels)
 
     @cached_property
@@ -81,7 +89,7 @@ class Encoder:
     @cached_property
     def eos_token(self) -> str:
         if not self.tokenizer.eos_token:
-            raise TuningError("the tokenizer has no `eos_token` to end a text with. Set one on the tokenizer.")
+            raise TuningError("the tokenizer has no `eos_token` to end a text with. Name one as `eos_token`.")
         return str(self.tokenizer.eos_token)
 
     @cached_property
@@ -92,17 +100,16 @@ class Encoder:
     def vocabulary_size(self) -> int:
         return int(max(self.tokenizer.get_vocab().values())) + 1
 
-    @cached_property
-    def chat_template(self) -> ChatTemplate:
+    def masker(self, conversation: Conversation) -> Masker:
+        """For the chat template. A tokenizer may have a second one, for conversations with tools."""
         if not self.tokenizer.chat_template:
             raise TuningError(
                 "the tokenizer has no chat template. Give one as `chat_template` or `chat_template_path`."
             )
-        return ChatTemplate(self.tokenizer.get_chat_template(), self.special_tokens, self.date)
-
-    @cached_property
-    def reply_finder(self) -> ReplyFinder:
-        return ReplyFinder.of(self.chat_template)
+        source = self.tokenizer.get_chat_template(tools=conversation.variables.get("tools"))
+        if source not in self._maskers:
+            self._maskers[source] = Masker(ChatTemplate(source, self.special_tokens, self.date))
+        return self._maskers[source]
 
     @cached_property
     def vocabulary_digest(self) -> str:

@@ -3,23 +3,29 @@
 It sees neither the seed, the weights, packing nor the topology, so changing those costs no tokenizing.
 """
 
-import itertools
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import xxhash
 
-from tuning.errors import located
+from tuning.errors import TuningError, located
 from tuning.examples import Example
 from tuning.handlers.cells import cell
-from tuning.handlers.context import Context
+from tuning.handlers.code import value_digest
+from tuning.handlers.context import Context, Options
 from tuning.handlers.encoder import Document, Encoder
+from tuning.handlers.length import fit
 from tuning.handlers.shapes import Layout, choose_layout, column_names, confirm_layout
 from tuning.handlers.steps import Step
 from tuning.sources.chunk import Chunk, Place, Row
-from tuning.spec.dataset import Shape
+from tuning.spec.dataset import LongRowPolicy, Shape
+
+# Why a row is dropped, other than by a handler.
+TOO_LONG = "as too long"
+WITHOUT_MARKER = "without the response_template"
+WITHOUT_REPLY = "with nothing to train"
 
 
 @dataclass(frozen=True)
@@ -31,11 +37,19 @@ class Recipe:
     shape: Shape | None
     columns: dict[str, str]
     group_by: str | None
+    options: Options
     max_seq_length: int
+    on_long_row: LongRowPolicy | None
 
     def describe(self) -> list[object]:
-        steps = [step.digest for step in self.steps]
-        return [self.encoder.digest, steps, self.shape, self.columns, self.group_by, self.max_seq_length]
+        reading = [self.shape, self.columns, self.group_by, value_digest(asdict(self.options))]
+        return [
+            self.encoder.digest,
+            [step.digest for step in self.steps],
+            reading,
+            self.max_seq_length,
+            self.on_long_row,
+        ]
 
 
 class RowExamples(NamedTuple):
@@ -61,7 +75,7 @@ class _Handled(NamedTuple):
 
 def process(chunk: Chunk, recipe: Recipe, layout: Layout | None) -> Processed:
     """With no `layout` yet, the chunk's own rows choose it."""
-    context = Context(recipe.encoder)
+    context = Context(recipe.encoder, recipe.options)
     handled = [result for place, row in chunk.rows() if (result := _handle(place, row, recipe, context)).rows]
     if not handled:
         return Processed([], context, layout, [])
@@ -70,6 +84,7 @@ def process(chunk: Chunk, recipe: Recipe, layout: Layout | None) -> Processed:
         if layout and not recipe.shape and not recipe.columns:
             confirm_layout(layout, rows)
         layout = layout or choose_layout(rows, recipe.shape, recipe.columns)
+        _refuse_idle_options(recipe, layout.form.shape)
     return Processed(list(_examples(handled, layout, recipe, context)), context, layout, column_names(rows))
 
 
@@ -90,30 +105,40 @@ def _hash(value: object) -> int:
     return xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
+def _refuse_idle_options(recipe: Recipe, shape: Shape) -> None:
+    """After handlers there is no telling, since they may have used them."""
+    options, is_text = recipe.options, shape == "text"
+    idle = {
+        "response_template": options.response_template and not is_text,
+        "system_prompt": options.system_prompt and shape in ("text", "pretokenized", "input-output"),
+        "train_on": options.train_on != "assistant" and shape == "pretokenized",
+    }
+    for key in (key for key, is_idle in idle.items() if is_idle and not recipe.steps):
+        raise TuningError(f"`{key}` has no effect on the shape {shape}. Remove it, or set `shape` or `columns`.")
+
+
 def _examples(handled: list[_Handled], layout: Layout, recipe: Recipe, context: Context) -> Iterator[RowExamples]:
-    read = [_read(result, layout, recipe.encoder) for result in handled]
-    encoded = iter(recipe.encoder.encode([item for items in read for item in items if isinstance(item, Document)]))
+    read = [_read(result, layout, context) for result in handled]
+    encoded = iter(context.encode([item for items in read for item in items if isinstance(item, Document)]))
+    # Anything but plain text would lose its context by a split.
+    policy = recipe.on_long_row or ("split" if layout.form.shape == "text" else "truncate")
     for result, items in zip(handled, read, strict=True):
         whole = [next(encoded) if isinstance(item, Document) else item for item in items]
-        fitted = [piece for example in whole for piece in _fit(example, layout, recipe.max_seq_length, context)]
+        with located(result.place):
+            fitted = [piece for example in whole for piece in fit(example, recipe.max_seq_length, policy, context)]
         if kept := [example for example in fitted if example.trained_tokens]:
             context.counts["examples_dropped"] += len(fitted) - len(kept)
             yield RowExamples(result.group, kept)
-        elif any(example.trained_tokens for example in whole):
-            context.dropped["with nothing to train within max_seq_length"] += 1
         else:
-            context.dropped["with nothing to train"] += 1
+            context.dropped[_reason(whole, recipe.options)] += 1
 
 
-def _read(handled: _Handled, layout: Layout, encoder: Encoder) -> list[Document | Example]:
+def _read(handled: _Handled, layout: Layout, context: Context) -> Sequence[Document | Example]:
     with located(handled.place):
-        return [layout.form.read(layout.fields(row), encoder) for row in handled.rows]
+        return [item for row in handled.rows for item in layout.form.read(layout.fields(row), context)]
 
 
-def _fit(example: Example, layout: Layout, limit: int, context: Context) -> list[Example]:
-    """Plain text is split into pieces. Anything else would lose its context that way, and is truncated."""
-    if len(example) <= limit or layout.form.shape != "text":
-        return [context.truncate(example, limit)]
-    # A last piece of one token would train nothing, so it takes a token from the piece before.
-    starts = [min(start, len(example) - 2) for start in range(0, len(example), limit)]
-    return [example.cut(start, end) for start, end in itertools.pairwise([*starts, len(example)])]
+def _reason(whole: list[Example], options: Options) -> str:
+    if any(example.trained_tokens for example in whole):
+        return TOO_LONG
+    return WITHOUT_MARKER if options.response_template else WITHOUT_REPLY

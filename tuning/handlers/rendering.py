@@ -1,6 +1,7 @@
 """Built-in handlers that write text. It becomes the dataset's text, unless a later handler tokenizes."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import AfterValidator
 
+from tuning.chat.conversation import Conversation
 from tuning.errors import TuningError, listed
 from tuning.handlers.cells import RenderedText, text_cell
 from tuning.handlers.context import Context
@@ -77,14 +79,17 @@ def apply_custom_jinja_template(
 def apply_tokenizer_chat_template(
     row: Row, *, context: Context, formatted_text_column_name: str, conversation_column_name: str | None = None
 ) -> Row:
-    template = context.encoder.chat_template
+    template = context.encoder.masker(Conversation([])).template
     if conversation_column_name is None and _READS_THE_ROW.search(template.source):
-        text = template.render_with(messages=row)
+        text = template.render_with({**context.options.chat_template_kwargs, "messages": row})
     else:
-        layout = choose_layout(
-            [row], "chat", {"messages": conversation_column_name} if conversation_column_name else {}
-        )
-        text = template.render(conversation_of(layout.fields(row)))
+        named = {"messages": conversation_column_name} if conversation_column_name else {}
+        fields = choose_layout([row], "chat", named).fields(row)
+        conversation = conversation_of(fields, fields.messages("messages"), context.options)
+        masker = context.encoder.masker(conversation)
+        text = masker.render(conversation)
+        with suppress(TuningError):  # This text is trained whether or not its replies can be found.
+            context.stops.update(*(masked.stops for masked in masker.mask(conversation, "assistant")))
     return {**row, formatted_text_column_name: RenderedText(text)}
 
 

@@ -1,14 +1,16 @@
 """The shapes that a dataset can have, and the choice among them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tuning.errors import TuningError, listed, unknown
 from tuning.examples import Example
 from tuning.handlers import readers
 from tuning.handlers.cells import RenderedText
-from tuning.handlers.encoder import Document, Encoder
-from tuning.handlers.readers import Fields
+from tuning.handlers.context import Context
+from tuning.handlers.encoder import Document
+from tuning.handlers.fields import Fields
+from tuning.handlers.pretokenized import read_pretokenized
 from tuning.sources.chunk import Row
 from tuning.spec.dataset import Columns, Shape
 
@@ -21,7 +23,7 @@ class Form:
     """One set of columns that makes a shape."""
 
     shape: Shape
-    read: Callable[[Fields, Encoder], Document | Example]
+    read: Callable[[Fields, Context], Sequence[Document | Example]]
     trains: str
     required: Roles
     optional: Roles
@@ -32,13 +34,13 @@ def _named(*roles: str) -> Roles:
 
 
 TOKEN_COLUMNS = ("labels", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths")
-_CHAT_EXTRAS = _named("system", "tools", "documents")
+_CHAT_EXTRAS = _named("system", "tools", "documents", "chat_template_kwargs")
 
 # The first that fits wins.
 FORMS = (
     Form(
         "pretokenized",
-        readers.read_pretokenized,
+        read_pretokenized,
         "what its labels or masks say, else every token",
         _named("input_ids"),
         _named(*TOKEN_COLUMNS),
@@ -55,7 +57,7 @@ FORMS = (
         readers.read_prompt_completion,
         "the completion",
         _named("prompt", "completion"),
-        {"system": (), **_named("tools", "documents")},
+        {**_CHAT_EXTRAS, "system": ()},
     ),
     Form(
         "instruction",

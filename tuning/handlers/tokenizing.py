@@ -2,11 +2,10 @@
 
 from pydantic import PositiveInt
 
-from tuning.examples import Example
 from tuning.handlers.cells import text_cell
 from tuning.handlers.context import Context
 from tuning.handlers.encoder import Document
-from tuning.handlers.readers import completed, read_chat, spaced
+from tuning.handlers.readers import completed, marked_spans, read_chat, spaced
 from tuning.handlers.registry import handler
 from tuning.handlers.shapes import TOKEN_COLUMNS, choose_layout
 from tuning.sources.chunk import Row
@@ -15,33 +14,30 @@ from tuning.sources.chunk import Row
 @handler
 def tokenize(
     row: Row, *, context: Context, text_column_name: str, truncation: bool = True, max_length: PositiveInt | None = None
-) -> Row:
-    document = Document(text_cell(row, text_column_name), add_eos=False)
-    return _with_labels(row, _encode(document, context, max_length if truncation else None))
+) -> list[Row]:
+    text = text_cell(row, text_column_name)
+    document = Document(text, marked_spans(text, context.options), add_eos=False)
+    return _tokenized(row, [document], context, max_length if truncation else None)
 
 
 @handler
 def tokenize_and_apply_input_masking(
     row: Row, *, context: Context, input_column_name: str, output_column_name: str, add_eos_token: bool = True
-) -> Row:
+) -> list[Row]:
     prompt, completion = spaced(text_cell(row, input_column_name), text_cell(row, output_column_name))
-    return _with_labels(row, _encode(completed(prompt, completion, add_eos=add_eos_token), context, None))
+    return _tokenized(row, [completed(prompt, completion, context.options, add_eos=add_eos_token)], context, None)
 
 
 @handler
 def tokenize_and_apply_chat_template_with_masking(
     row: Row, *, context: Context, conversation_column: str = "messages", max_seq_length: PositiveInt | None = None
-) -> Row:
+) -> list[Row]:
     fields = choose_layout([row], "chat", {"messages": conversation_column}).fields(row)
-    return _with_labels(row, _encode(read_chat(fields, context.encoder), context, max_seq_length))
+    return _tokenized(row, read_chat(fields, context), context, max_seq_length)
 
 
-def _encode(document: Document, context: Context, limit: int | None) -> Example:
-    [example] = context.encoder.encode([document])
-    return context.truncate(example, limit) if limit else example
-
-
-def _with_labels(row: Row, example: Example) -> Row:
-    """Any labels or masks that the row had were not made for these ids."""
+def _tokenized(row: Row, documents: list[Document], context: Context, limit: int | None) -> list[Row]:
+    # Any labels or masks that the row had were not made for these ids.
     others = {name: value for name, value in row.items() if name.casefold() not in TOKEN_COLUMNS}
-    return {**others, "input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
+    examples = [context.truncate(example, limit or len(example)) for example in context.encode(documents)]
+    return [{**others, "input_ids": one.input_ids.tolist(), "labels": one.labels.tolist()} for one in examples]

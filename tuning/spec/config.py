@@ -10,7 +10,7 @@ import yaml
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
 from tuning.errors import TuningError, unknown
-from tuning.spec.dataset import DataSetConfig
+from tuning.spec.dataset import DataSetConfig, LongRowPolicy, TemplateKwargs
 from tuning.spec.document import Origin, read_document, read_text
 from tuning.spec.model import Model, PathText, explain, mistake
 
@@ -36,12 +36,18 @@ class ProcessorConfig(Model):
     """If false and there are no weights, datasets follow one another in file order."""
     sampling_stopping_strategy: Literal["all_exhausted", "first_exhausted"] = "all_exhausted"
     """Whether an epoch of a weighted mix ends when every dataset has ended a pass, or when one has."""
+    on_long_row: LongRowPolicy | None = None
+    """What becomes of an example above `max_seq_length`. By default `split` for plain text, else `truncate`."""
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja chat template to use instead of the tokenizer's."""
     chat_template_path: PathText | None = None
     """A file that holds such a template."""
+    chat_template_kwargs: TemplateKwargs = {}
+    """Variables for the chat template, such as `enable_thinking`."""
     chat_template_date: datetime.date = datetime.date(2026, 1, 1)
     """The day that a template sees when it reads the clock."""
+    eos_token: str | None = Field(None, min_length=1)
+    """Ends plain text and string completions, instead of the tokenizer's."""
     cache_dir: PathText | None = None
     """Where tokenized chunks are kept. By default `TUNING_CACHE`, else `tuning` in the user's cache folder."""
 

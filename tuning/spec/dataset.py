@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from tuning.spec.model import Model, PathText, mistake
 
 Shape = Literal["pretokenized", "chat", "prompt-completion", "instruction", "input-output", "text"]
+TrainOn = Literal["assistant", "last_assistant", "all"]
+LongRowPolicy = Literal["truncate", "split", "drop", "error"]
 TextUnit = Literal["file", "paragraph", "line"]
 
 
@@ -25,6 +27,15 @@ Paths = Annotated[list[PathText], BeforeValidator(_one_or_many, json_schema_inpu
 Weight = Annotated[
     float, Field(ge=0), BeforeValidator(_ratio, json_schema_input_type=float | dict[Literal["ratio"], float])
 ]
+
+
+def _own_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    for name in sorted(variables.keys() & {"messages", "add_generation_prompt"}):
+        raise mistake("this variable is set by the pipeline. Remove it.", name)
+    return variables
+
+
+TemplateKwargs = Annotated[dict[str, Any], AfterValidator(_own_variables)]
 
 
 class Split(Model):
@@ -110,6 +121,18 @@ class DataSetConfig(Model):
     """How a row becomes an example. By default it is detected from the columns."""
     columns: Columns = Columns()
     """The column for each role, where the names aren't the usual ones."""
+    system_prompt: str | None = Field(None, min_length=1)
+    """For conversations that have none."""
+    train_on: TrainOn = "assistant"
+    """Which turns of a conversation are trained."""
+    response_template: str | None = Field(None, min_length=1)
+    """For plain text: train only what follows this marker."""
+    instruction_template: str | None = Field(None, min_length=1)
+    """The marker at which such a reply ends."""
+    chat_template_kwargs: TemplateKwargs = {}
+    """Variables for the chat template, over those of `dataprocessor`."""
+    on_long_row: LongRowPolicy | None = None
+    """Instead of that of `dataprocessor`."""
 
     @property
     def trains(self) -> bool:
@@ -119,6 +142,14 @@ class DataSetConfig(Model):
     def _holds_out_other_data(self) -> Self:
         if self.validation_split_name == self.dataset_split_name and not self.validation_paths:
             raise mistake("this is the split that trains. Name another, or use `split`.", "validation_split_name")
+        return self
+
+    @model_validator(mode="after")
+    def _markers_make_sense(self) -> Self:
+        if self.instruction_template and not self.response_template:
+            raise mistake("this only ends what `response_template` starts. Add that.", "instruction_template")
+        if self.response_template and self.train_on != "assistant":
+            raise mistake("`response_template` already says what is trained. Keep one of them.", "train_on")
         return self
 
 

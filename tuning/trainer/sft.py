@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import PeftModel
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.utils import GENERATION_CONFIG_NAME
 from trl import SFTConfig, SFTTrainer
 
 from tuning.errors import TuningError, located
@@ -23,6 +25,7 @@ from tuning.trainer.checkpoints import checkpoints, find_checkpoint, fitting
 from tuning.trainer.epochs import DataEpochs
 from tuning.trainer.options import check_data_options
 from tuning.trainer.setup import check_setup
+from tuning.trainer.stopping import add_stop_tokens
 
 # Our entry among the `stateful_callbacks` of trainer_state.json.
 STATE_KEY = "tuning"
@@ -57,6 +60,7 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             },
         )
         check_setup(self, data, own_collator=keywords.get("data_collator") is not None)
+        add_stop_tokens(self.model.generation_config, data)
 
     def train(
         self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any
@@ -131,6 +135,11 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             raise TuningError("there is nothing to train. Set num_train_epochs or max_steps above 0.")
         if end == drawn:
             log.warning("this run has finished already. To train further, raise num_train_epochs or max_steps")
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().save_model(output_dir, *args, **kwargs)
+        if self.args.should_save and isinstance(self.model, PeftModel):  # An adapter is saved without it.
+            self.model.generation_config.to_json_file(Path(output_dir or self.args.output_dir, GENERATION_CONFIG_NAME))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")

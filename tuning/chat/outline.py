@@ -1,0 +1,114 @@
+"""Where each message stands in a conversation that was rendered with stand-ins."""
+
+from collections import defaultdict
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+from tuning.chat.conversation import Conversation, Span
+from tuning.chat.dialect import TAG, Dialect, pieces
+from tuning.chat.stand_ins import Mark, Slot, find_marks
+from tuning.chat.template import unsuited
+
+
+class _Reply(NamedTuple):
+    span: Span
+    closing: str
+
+
+class Outline:
+    """It depends only on the conversation's form, not on its texts, so that many rows can share one."""
+
+    def __init__(self, conversation: Conversation, slots: list[Slot], dialect: Dialect) -> None:
+        self._conversation, self._slots, self._dialect = conversation, slots, dialect
+        self.rendering = dialect.template.render(conversation)
+        self.marks = find_marks(self.rendering)
+        self.added = ""
+        """What must follow the rendering to close its last reply."""
+        self.spans: dict[int, list[Span]] = defaultdict(list)
+        """For each message: all that the model writes of a reply, or the text of any other."""
+        self.stops: dict[int, str] = {}
+        """The token at which each reply ends."""
+        if any(mark.number >= len(slots) for mark in self.marks):
+            raise unsuited("writes a text that can't be told from a message's")
+        # A call's name may come again in the header of its result.
+        self._anchors = sorted({mark.number: mark for mark in reversed(self.marks)}.values())
+        shown = {mark.number for mark in self.marks}
+        self.dropped = {slot.message: slot.kind for number, slot in enumerate(slots) if number not in shown}
+        """The messages of which the template leaves something out, and what that is."""
+        self._find_prompts()
+        self._follow_markers() if dialect.template.has_markers else self._find_replies()
+
+    def _owner(self, mark: Mark) -> int:
+        return self._slots[mark.number].message
+
+    def _find_prompts(self) -> None:
+        for index, kind in self.dropped.items():
+            if kind == "prompt":
+                role = self._conversation.messages[index]["role"]
+                raise unsuited(f"drops message {index + 1}, whose role is {role!r}")
+        for mark in self._anchors:
+            if self._slots[mark.number].kind == "prompt":
+                self.spans[self._owner(mark)].append((mark.start, mark.end))
+
+    def _follow_markers(self) -> None:
+        """Each marked span goes to the reply that it holds some of or, failing that, stands in."""
+        replies = self._conversation.replies
+        for start, end in self._dialect.template.marked_spans(self._conversation):
+            reached = max((self._owner(mark) for mark in self._anchors if mark.start < end), default=0)
+            for index in [reply for reply in replies if reply >= reached][:1]:
+                self.spans[index].append((start, end))
+                self._note_stop(index, "".join(filter(TAG.fullmatch, pieces(self.rendering[start:end].rstrip())[-1:])))
+
+    def _find_replies(self) -> None:
+        previous_end = 0
+        for index in self._conversation.replies:
+            lower = max([previous_end, *(mark.end for mark in self._anchors if self._owner(mark) < index)])
+            upper = min([len(self.rendering), *(mark.start for mark in self._anchors if self._owner(mark) > index)])
+            (start, previous_end), closing = self._find_reply(index, lower, upper)
+            self.spans[index].append((start, previous_end))
+            self._note_stop(index, closing)
+
+    def _find_reply(self, index: int, lower: int, upper: int) -> _Reply:
+        """It lies between `lower` and `upper`, where the texts of its neighbours end and start."""
+        own = [mark for mark in self._anchors if self._owner(mark) == index]
+        if lower > upper or any(not lower <= mark.start < upper for mark in own):
+            raise unsuited(f"mixes message {index + 1} with its neighbours")
+        start = lower + self._supplied(index, self.rendering[lower : own[0].start if own else upper])
+        end, closing = self._end(index, own[-1].end if own else start, upper)
+        if any(start <= mark.start < end and self._owner(mark) != index for mark in self.marks):
+            raise unsuited(f"repeats another message inside message {index + 1}")
+        return _Reply((start, end), closing)
+
+    def _supplied(self, index: int, lead: str) -> int:
+        """How much of the frame before a reply the generation prompt supplies.
+
+        The two can differ at either end, as when only the prompt opens a `<think>`. So this is where the longest
+        stretch that they share ends.
+        """
+        role = self._conversation.messages[index - 1]["role"] if index else "system"
+        prompt, frame = pieces(self._dialect.prompt_after(role)), pieces(lead)
+        match = SequenceMatcher(None, prompt, frame, autojunk=False).find_longest_match()
+        # A reply that answers nothing may have no header, and then all that is before it is the system's.
+        has_header = role not in ("system", "developer") or TAG.search("".join(frame[match.b : match.b + match.size]))
+        return len("".join(frame[: match.b + match.size])) if has_header else len(lead)
+
+    def _end(self, index: int, after: int, upper: int) -> tuple[int, str]:
+        """The end of the first closing that follows the reply's last text, and that closing."""
+        dialect, messages = self._dialect, self._conversation.messages
+        closings = [dialect.call_closing] if "tool_calls" in messages[index] else []
+        closings += [dialect.closing, dialect.last_closing]
+        found = {at: text for text in closings[::-1] if (at := self.rendering.find(text.strip(), after, upper)) >= 0}
+        if found:
+            return min(found) + len(found[min(found)].strip()), found[min(found)]
+        if index + 1 in self._conversation.replies:  # The template makes one turn of the two.
+            return after, ""
+        if index + 1 < len(messages) or not dialect.leaves_open:
+            raise unsuited(f"doesn't close message {index + 1}, so a model can't learn to stop")
+        self.added = closings[0].removeprefix(self.rendering[len(self.rendering.rstrip()) :])
+        return len(self.rendering) + len(self.added), closings[0]
+
+    def _note_stop(self, index: int, closing: str) -> None:
+        last = "".join(pieces(closing)[-1:])
+        stop = last if TAG.fullmatch(last) else closing.strip()
+        if stop and stop not in self._dialect.within_reply:
+            self.stops[index] = stop

@@ -1,0 +1,32 @@
+"""What becomes of an example that is longer than `max_seq_length`. A cut never adds a token."""
+
+import itertools
+
+from tuning.errors import TuningError
+from tuning.examples import Example
+from tuning.handlers.context import Context
+from tuning.spec.dataset import LongRowPolicy
+
+
+def fit(example: Example, limit: int, policy: LongRowPolicy, context: Context) -> list[Example]:
+    if len(example) <= limit:
+        return [example]
+    match policy:
+        case "truncate":
+            return [context.truncate(example, limit)]
+        case "split":
+            return _split(example, limit)
+        case "drop":
+            context.counts["trained_tokens_lost"] += example.trained_tokens
+            return [example.cut(0, 0)]
+        case "error":
+            raise TuningError(
+                f"the row has {len(example):,} tokens, and max_seq_length is {limit:,}. "
+                "Raise that, or set `on_long_row` to truncate, split or drop."
+            )
+
+
+def _split(example: Example, limit: int) -> list[Example]:
+    # A last piece of one token would train nothing, so it takes a token from the piece before.
+    starts = [min(start, len(example) - 2) for start in range(0, len(example), limit)]
+    return [example.cut(start, end) for start, end in itertools.pairwise([*starts, len(example)])]

@@ -1,0 +1,41 @@
+"""Rows that are tokens already."""
+
+import numpy as np
+
+from tuning.errors import TuningError
+from tuning.examples import UNTRAINED, Example, Ints
+from tuning.handlers.context import Context
+from tuning.handlers.fields import Fields
+
+
+def read_pretokenized(fields: Fields, context: Context) -> list[Example]:
+    ids = fields.ints("input_ids")
+    labels = fields.ints("labels", len(ids)) if "labels" in fields else ids
+    for mask in ("completion_mask", "assistant_masks"):
+        if mask in fields:
+            labels = np.where(fields.ints(mask, len(ids)), labels, UNTRAINED)
+    if "attention_mask" in fields:
+        attended = fields.ints("attention_mask", len(ids)) != 0
+        ids, labels = ids[attended], labels[attended]
+    _check_vocabulary("input_ids", ids, context.encoder.vocabulary_size)
+    _check_vocabulary("labels", labels[labels != UNTRAINED], context.encoder.vocabulary_size)
+    return [
+        Example(ids, labels, _lengths(fields, len(ids))) if "seq_lengths" in fields else Example.single(ids, labels)
+    ]
+
+
+def _lengths(fields: Fields, total: int) -> Ints:
+    lengths = fields.ints("seq_lengths")
+    if lengths.sum() != total or (lengths < 1).any():
+        raise TuningError(
+            f"`seq_lengths` must be positive and sum to the {total} tokens; found {lengths.tolist()!r:.60}."
+        )
+    return lengths
+
+
+def _check_vocabulary(name: str, ids: Ints, size: int) -> None:
+    for stray in ids[(ids < 0) | (ids >= size)]:
+        raise TuningError(
+            f"`{name}` holds {stray}, but the tokenizer's vocabulary has {size} ids. "
+            "Use the tokenizer that made this data."
+        )
