@@ -185,7 +185,7 @@ class DataProcessor:
             raise TuningError(_NO_DATA[split])
         weights = [weight for dataset in members.values() if split == "train" and (weight := dataset.config.sampling)]
         mix = Mix(
-            [self._windows(index, split) for index in members],
+            [self._windows(index, split, place) for place, index in enumerate(members)],
             weights or None,
             first_exhausted=settings.sampling_stopping_strategy == "first_exhausted",
             in_turn=split != "train" or not settings.shuffle,
@@ -208,21 +208,16 @@ class DataProcessor:
         export = self._exports.get(index)
         return self.prepared[index].digest(split, export.manifest.epochs if export else [])
 
-    def _windows(self, index: int, split: str) -> Windows:
+    def _windows(self, index: int, split: str, place: int) -> Windows:
+        """The shuffle is seeded by the dataset's `place` in the mix, so that renaming a file changes no order."""
         dataset, export = self.prepared[index], self._exports.get(index)
-        numbers = dataset.examples[split]
-        # By the dataset's place, not its name, so that renaming a file changes no order.
-        key = (
-            (self.settings.seed, list(self._members(split)).index(index))
-            if self.settings.shuffle and split == "train"
-            else None
-        )
+        key = (self.settings.seed, place) if self.settings.shuffle and split == "train" else None
         if export and split == "train":
             return ExportedWindows(dataset.config.name, export.manifest.epochs, key)
+        numbers = dataset.examples[split]
+        lengths, rows = dataset.index["length"][numbers], dataset.index["rows"][numbers]
         pack_length = self.max_seq_length if self.settings.packing and not export else None
-        return PreparedWindows(
-            numbers, dataset.index["length"][numbers], dataset.index["rows"][numbers], pack_length, key
-        )
+        return PreparedWindows(numbers, lengths, rows, pack_length, key)
 
 
 def _adjusted(tokenizer: "PreTrainedTokenizerFast", template: Any, eos_token: str | None) -> "PreTrainedTokenizerFast":

@@ -52,6 +52,7 @@ class StoreBuilder:
     counts: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     stops: set[str] = field(default_factory=set)
+    unread: set[str] = field(default_factory=set)
     chunks_processed: int = 0
     files: list[Path] = field(default_factory=list)
     indexes: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, INDEX)])
@@ -67,6 +68,7 @@ class StoreBuilder:
         self.counts.update(notes["counts"])
         self.dropped.update(notes["dropped"])
         self.stops.update(notes["stops"])
+        self.unread.update(notes["unread"])
 
     @property
     def trained_tokens(self) -> int:
@@ -89,6 +91,7 @@ class StoreBuilder:
             "column_names": result.column_names,
             "counts": result.context.counts,
             "dropped": result.context.dropped,
+            "unread": sorted(result.context.unread),
             "stops": sorted(result.context.stops),
         }
         columns = to_columns(examples) | {name: index[name] for name in INDEX.names or ()}

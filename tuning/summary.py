@@ -66,7 +66,7 @@ def describe_losses(builder: StoreBuilder) -> str:
     counts, lost = builder.counts, builder.counts["trained_tokens_lost"]
     losses = [f"{count:,} of {counts['rows']:,} rows dropped {reason}" for reason, count in builder.dropped.items()]
     if counts["examples_dropped"]:
-        losses.append(f"{counts['examples_dropped']:,} examples of other rows dropped")
+        losses.append(f"{counts['examples_dropped']:,} examples or pieces dropped from rows that were kept")
     if counts["examples_cut"]:
         losses.append(f"{counts['examples_cut']:,} examples truncated, losing {counts['tokens_cut']:,} tokens")
     if lost:
@@ -94,8 +94,9 @@ def _cautions(builder: StoreBuilder, summary: dict[str, Any]) -> list[str]:
             "apply_tokenizer_chat_template gives plain text, so user turns are trained too. "
             "To train only the replies, remove that handler, or set `response_template`."
         )
-    given = [role for role in ("tools", "documents") if role in summary["columns"]]
-    for name in [*given, *recipe.options.chat_template_kwargs] if summary["shape"] != "text" else ():
-        if name not in str(recipe.encoder.tokenizer.chat_template):
-            cautions.append(f"the chat template doesn't read {name!r}, so the model won't see it")
-    return cautions
+    is_chat = summary["shape"] in ("chat", "instruction")
+    if is_chat and not summary["stop_tokens"]:
+        cautions.append("no reply ends in a trained stop token, so the model won't learn to stop. Check the template")
+    source = str(recipe.encoder.tokenizer.chat_template)
+    unread = {name for name in recipe.options.chat_template_kwargs if is_chat and name not in source} | builder.unread
+    return cautions + [f"the chat template doesn't read {name!r}, so the model won't see it" for name in sorted(unread)]

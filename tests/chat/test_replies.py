@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import SMOL, chat, trained, write
+from tests.support import SMOL, chat, trained, write, write_jsonl
 from tuning import TuningError
 
 STOPS = {"smol": "<|im_end|>", "granite": "<|end_of_text|>"}
@@ -103,6 +103,7 @@ def test_a_conversation_without_a_reply_is_dropped_and_counted(examples, caplog)
         ({"role": "user", "content": [{"type": "image"}]}, "message 2: unknown type of part 'image'"),
         ({"role": "user", "content": "b", "tool_calls": [{"name": "f"}]}, "message 2: only a reply can have"),
         ({"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{x"}]}, "message 2: a tool call's arguments"),
+        ({"role": "assistant", "tool_calls": [{"name": "f", "kwargs": {"a": 1}}]}, "message 2: expected a tool call"),
         ({"from": "function_call", "value": "f(x)"}, "message 2: expected a tool call"),
         ({"role": "bot", "content": "b"}, "message 2: unknown role 'bot'"),
         ("b", "message 2: expected a `role`"),
@@ -118,6 +119,11 @@ def test_a_message_that_cant_be_masked_is_refused(examples, reply, message):
     [
         (TRIMMING.replace("in messages", "in messages if m.role != 'system'"), "drops the system message"),
         (TRIMMING.replace("in messages", "in messages if m.role != 'user'"), "drops message 2, whose role is 'user'"),
+        (
+            "{{ messages[0].content if messages[-1].role == 'user' }}"
+            + TRIMMING.replace("in messages", "in messages[1:]"),
+            "drops the system",
+        ),
         (TRIMMING.replace("trim", "replace('reply', 'other')"), "changes the text of message 3"),
         (TRIMMING + "{{ '!' if 'reply' in messages[-1].content }}", "treats the text of a message specially"),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "can't learn to stop"),
@@ -206,3 +212,44 @@ def test_template_kwargs_of_the_row_win_over_the_datasets_over_the_configs(examp
 def test_tools_that_the_template_ignores_are_warned_of(examples, caplog):
     examples([{"messages": chat("a", "b"), "tools": [{"name": "f"}]}])
     assert "the chat template doesn't read 'tools'" in caplog.text
+
+
+def test_markers_in_a_macro_and_a_closing_that_is_no_tag(processor, smol):
+    template = (
+        "{% macro turn(m) %}{{ m.role + '\\n' }}{% if m.role == 'assistant' %}{% generation %}{{ m.content }}[e~["
+        "{% endgeneration %}{% else %}{{ m.content }}[e~[{% endif %}{{ '\\n' }}{% endmacro %}"
+        "{% for m in messages %}{{ turn(m) }}{% endfor %}"
+    )
+    data = processor(write_jsonl("a.jsonl", [{"messages": chat("a", "b", "c", "d")}]), chat_template=template)
+    assert (trained(smol, data.dataset()[0]), data.stop_tokens) == (["b[e~[", "d[e~["], ["[e~["])
+
+
+def test_markers_that_leave_out_the_stop_token_are_warned_of(examples, caplog):
+    template = MARKED.replace("WHEN", "loop.last").replace(
+        "<|im_end|>\n{% endgeneration %}", "{% endgeneration %}<|im_end|>"
+    )
+    examples([{"messages": chat("a", "b")}], settings={"chat_template": template})
+    assert "won't learn to stop" in caplog.text
+
+
+def test_a_header_is_not_trained_though_the_generation_prompt_has_more_in_it(examples, granite):
+    [example] = examples(
+        [{"messages": chat("a", "b")}], granite, chat_template_kwargs={"controls": {"length": "short"}}
+    )
+    assert trained(granite, example) == ["b<|end_of_text|>"]
+
+
+def test_the_generation_prompt_follows_a_switch_in_the_system_message(examples, smol):
+    template = (
+        "{% set quiet = '<repo_name>' if '/quiet' in messages[0].content else '' %}{% for m in messages %}"
+        "<|im_start|>{{ m.role + '\\n' + (quiet if m.role == 'assistant' else '') + m.content }}<|im_end|>{% endfor %}"
+        "{{ '<|im_start|>assistant\\n' + quiet if add_generation_prompt }}"
+    )
+    [example] = examples([{"messages": chat("a", "b")}], settings={"chat_template": template}, system_prompt="/quiet")
+    assert "<repo_name>" in smol.decode(example["input_ids"])
+    assert trained(smol, example) == ["b<|im_end|>"]
+
+
+def test_a_system_message_has_its_own_control_and_a_refusal_is_a_reply(examples, smol):
+    messages = [{**SYSTEM, "train": True}, *chat("a"), {"role": "assistant", "content": None, "refusal": "No."}]
+    assert trained(smol, examples([{"messages": messages}])[0]) == ["Be brief.", "No.<|im_end|>"]

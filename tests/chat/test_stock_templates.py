@@ -6,6 +6,7 @@ import re
 from functools import cache
 
 import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support import chat, stock_templates
 from tuning import TuningError
@@ -15,6 +16,7 @@ from tuning.chat.messages import read_messages
 from tuning.chat.template import ChatTemplate
 
 SOURCES = stock_templates()
+DATE = datetime.date(2026, 1, 1)
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 PARAMETERS = {
     "type": "object",
@@ -31,7 +33,7 @@ def masker(name, marked=False):
         source = re.sub(
             r"(\{%[-+]?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source
         )
-    return Masker(ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}, datetime.date(2026, 1, 1)))
+    return Masker(ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}, DATE))
 
 
 def conversation(messages):
@@ -45,6 +47,14 @@ def mask(name, messages, marked=False):
 
 def runs(masked):
     return [masked.text[start:end] for start, end in masked.spans]
+
+
+def marked_by_transformers(name, messages):
+    given = conversation(messages)
+    options = {"bos_token": "<s>", "eos_token": "</s>", "return_assistant_tokens_mask": True, **given.variables}
+    # It would read today's date, whose length may differ from ours.
+    source = re.sub(r"strftime_now\((.*?)\)", lambda call: repr(DATE.strftime(call[1][1:-1])), SOURCES[name])
+    return render_jinja_template([given.messages], chat_template=source, **options)[1][0]
 
 
 def covered(spans):
@@ -129,7 +139,7 @@ def test_what_is_trained_agrees_with_the_marked_twins(kind):
             continue
         ours, twins = (
             covered(masked.spans),
-            covered(masker(f"{name}_training", True).template.marked_spans(conversation(messages))),
+            covered(marked_by_transformers(f"{name}_training", messages)),
         )
         only_ours, only_twins = (
             "".join("".join(text[at] for at in sorted(side) if at < len(text)).split())
@@ -149,7 +159,7 @@ def test_what_is_trained_agrees_with_the_marked_twins(kind):
 def test_markers_are_honoured(name):
     messages = CONVERSATIONS["repeated"]
     [masked] = mask(name, messages, marked=True)
-    assert masked.spans == masker(name, True).template.marked_spans(conversation(messages))
+    assert masked.spans == marked_by_transformers(name, messages)
 
 
 @pytest.mark.parametrize(
@@ -227,3 +237,20 @@ def test_in_any_conversation_each_wanted_word_is_trained_once_and_no_other(name)
         assert sorted(re.findall(r"w\d+q", trained)) == sorted(re.findall(r"w\d+q", " ".join(wanted))), messages
         masked_count += 1
     assert masked_count >= 4
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3_v3", "qwen2_5", "glm4_7", "muse_spark"])
+def test_parallel_calls_are_one_run_and_no_token_between_them_is_a_stop(name):
+    both = {**call("Oslo"), "tool_calls": call("Oslo")["tool_calls"] + call("Rome", 1)["tool_calls"]}
+    [masked] = mask(
+        name,
+        [*chat("Weather?"), both, result("4"), result("9", 1), *chat("", "Cold.")[1:], *chat("More?"), call("Bern", 2)],
+    )
+    calls = runs(masked)[0]
+    assert calls.endswith(tuple(masked.stops))
+    assert not any(stop in calls.partition("Oslo")[2].partition("Rome")[0] for stop in masked.stops)
+
+
+def test_any_next_role_closes_a_reply_that_has_no_closing():
+    [masked] = mask("glm4_7", [*chat("a", "b"), {"role": "system", "content": "c"}, *chat("d", "e")])
+    assert runs(masked) == ["</think>b<|system|>", "</think>e<|user|>"]

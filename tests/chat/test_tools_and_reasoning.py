@@ -1,5 +1,7 @@
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support import chat, stock_templates, trained, write_jsonl
@@ -40,6 +42,7 @@ def test_both_replies_around_a_call_are_trained_and_nothing_of_its_result(on, sm
         {"role": "assistant", "content": None, "function_call": CALL},
         {"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(CALL)}]},
         {"role": "assistant", "content": [{"type": "tool_call", "tool_call": CALL, "text": None}]},
+        {"role": "assistant", "tool_calls": [{"name": "weather", "input": {"city": "Oslo"}}]},
         {"from": "function_call", "value": json.dumps(CALL)},
     ],
 )
@@ -129,3 +132,44 @@ def test_datasets_with_tools_without_and_of_plain_text_mix(processor):
         *(write_jsonl(f"{name}.jsonl", [row]) for name, row in rows.items()), chat_template=TEMPLATES["qwen2_5"]
     )
     assert sorted(data.dataset("train")["dataset"]) == ["a", "b", "c"]
+
+
+def test_a_result_after_a_call_written_as_text_needs_no_tool_support(examples, smol):
+    [example] = examples([{"messages": [*chat("Weather?", CALL_TEXT), RESULT, ANSWER]}])
+    assert trained(smol, example) == [CALL_TEXT + END, "It is 4." + END]
+
+
+def test_a_call_id_after_a_result_is_not_trained(examples, smol):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}[INST]{{ m.content }}[/INST]{% elif m.role == 'tool' %}"
+        "[RESULT]{{ m.content }}, answering the call with the id {{ m.tool_call_id }}[/RESULT]\n"
+        "{% else %}{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}<|im_end|>"
+        "{% endif %}{% endfor %}"
+    )
+    messages = [*OPENAI[:2], {**RESULT, "tool_call_id": "D681PevKs"}, ANSWER]
+    [example] = examples([{"messages": messages}], settings={"chat_template": template})
+    assert trained(smol, example)[1] == "It is 4." + END
+
+
+@pytest.mark.parametrize("value", [True, [{"type": "text", "text": "hit", "url": "a"}], []])
+def test_a_result_that_is_data_is_shown_as_json(on, smol, value):
+    [example] = on("qwen2_5", {"messages": [*OPENAI[:2], {"role": "tool", "content": value}, ANSWER]})
+    assert f"<tool_response>\n{json.dumps(value)}\n" in smol.decode(example["input_ids"])
+
+
+def test_parquet_adds_no_other_rows_arguments(processor):
+    calls = [{"name": "f", "arguments": arguments} for arguments in ({"city": "Oslo"}, {"ticker": "IBM"})]
+    rows = [{"messages": [ASK, {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    made = [
+        list(processor(path, chat_template=TEMPLATES["qwen2_5"]).dataset())
+        for path in ("a.parquet", write_jsonl("a.jsonl", rows))
+    ]
+    assert made[0] == made[1]
+
+
+def test_tools_that_a_template_names_but_doesnt_show_are_warned_of(on, caplog):
+    on("qwen2_5", {"messages": [ASK, ANSWER], "tools": TOOLS})
+    assert "doesn't read" not in caplog.text
+    on("phi4_mini", {"messages": [ASK, ANSWER], "tools": TOOLS})
+    assert "doesn't read 'tools'" in caplog.text

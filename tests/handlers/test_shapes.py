@@ -114,7 +114,7 @@ LONG_ROWS = [{"prompt": " a" * size, "completion": " b" * rest} for size, rest i
     [
         (None, [" b" * 6], "1 of 3 rows dropped as too long; 1 examples truncated, losing 4 tokens; 6 of 14 trained"),
         ("drop", [], "2 of 3 rows dropped as too long; 12 of 14 trained tokens lost, with max_seq_length 8. Raise"),
-        ("split", [" b" * 6, " b" * 3 + EOS, " b" + EOS], "1 examples of other rows dropped"),
+        ("split", [" b" * 6, " b" * 3 + EOS, " b" + EOS], "1 examples or pieces dropped from rows that were kept"),
     ],
 )
 def test_long_rows_follow_their_policy_and_a_cut_adds_no_stop_token(examples, smol, caplog, policy, runs, warning):

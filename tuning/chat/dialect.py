@@ -56,22 +56,15 @@ class Dialect:
     template: ChatTemplate
     variables: dict[str, Any]
 
-    def prompt_after(self, role: str) -> str:
-        """What is supplied at inference, from the end of a message's text up to where the model starts to write."""
-        return self._prompt_after_result if role == "tool" else self._prompt_after_user
-
-    @cached_property
-    def _prompt_after_user(self) -> str:
-        prompted, bare = self._frames([_QUESTION], prompt=True)[-1], self._frames([_QUESTION])[-1]
-        to_reply = self._two_turns[0]
-        # A template with no generation prompt still has a header, which is not the model's to write.
-        return to_reply if prompted == bare and to_reply.removeprefix(bare).strip() else prompted
-
-    @cached_property
-    def _prompt_after_result(self) -> str:
-        turns = [_QUESTION, self.call_form(_CALLER), _RESULT]
-        prompted, bare = self._frames(turns, prompt=True)[-1], self._frames(turns)[-1]
-        return prompted if prompted != bare else self._frames([*turns, _ANSWER])[-2]
+    def prompt_after(self, messages: list[Message]) -> str:
+        """What is supplied at inference, from the last stand-in of `messages` up to where the model starts to write."""
+        messages = messages or [_QUESTION]
+        prompted, bare = self._frames(messages, prompt=True)[-1], self._frames(messages)[-1]
+        if prompted != bare:
+            return prompted
+        # A template with no generation prompt may still have a header, which is not the model's to write.
+        to_reply = self._frames([*messages, _ANSWER])[-2]
+        return to_reply if to_reply.removeprefix(bare).strip() else prompted
 
     @cached_property
     def _two_turns(self) -> list[str]:
@@ -92,7 +85,7 @@ class Dialect:
         _, middle, to_reply, last = self._two_turns
         shared = _shared(middle, last).rstrip()
         always_prompts = last.rstrip() == to_reply.rstrip() or last == self._two_turns[0]
-        closing = shared if shared and not always_prompts else _first_token(middle)
+        closing = shared if shared and not always_prompts else first_token(middle)
         if not closing.strip():
             raise unsuited("ends a reply with nothing, so a model can't learn to stop")
         return closing
@@ -126,8 +119,15 @@ class Dialect:
         return bool(self.within_reply) and "".join(self._frames([_QUESTION, inline])[1:]).count("</think>") > 1
 
     @cached_property
-    def shows_system(self) -> bool:
-        return stand_in(2) in self._render([_turn("system", 2), _QUESTION])
+    def between_calls(self) -> str:
+        """What stands between two calls of one reply, if the template takes two."""
+        first = {**_CALL, "function": {"name": stand_in(5), "arguments": {_KEY: stand_in(6)}}}
+        try:
+            text = self._render([_QUESTION, self.call_form({**_CALLER, "tool_calls": [first, _CALL]})])
+        except TuningError:
+            return ""
+        between, found, _ = text.partition(stand_in(6))[2].partition(_NAME)
+        return between if found else ""
 
     @cached_property
     def call_form(self) -> CallForm:
@@ -163,7 +163,7 @@ def _shared(one: str, other: str) -> str:
     return "".join(piece for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _first_token(frame: str) -> str:
+def first_token(frame: str) -> str:
     """Its first tag if it starts with one, else all of it: a role may be plain words."""
     tag = TAG.match(frame, len(frame) - len(frame.lstrip()))
     return frame[: tag.end()] if tag else frame.rstrip()

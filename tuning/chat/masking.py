@@ -28,6 +28,8 @@ class Masked:
     spans: list[Span]
     stops: set[str]
     """The tokens at which its trained replies end."""
+    unread: set[str]
+    """Its `tools` or `documents`, if the template shows nothing of them."""
 
 
 class Masker:
@@ -72,7 +74,7 @@ class Masker:
         else:
             spans = [span for index in sorted(trained) for span in outline.spans[index]]
         stops = {outline.stops[index] for index in trained & outline.stops.keys()}
-        return Masked(text + outline.added, [(real[start], real[end]) for start, end in spans], stops)
+        return Masked(text + outline.added, [(real[start], real[end]) for start, end in spans], stops, outline.unread)
 
     def _outline(self, skeleton: Skeleton) -> Outline:
         conversation = skeleton.conversation
@@ -90,8 +92,6 @@ class Masker:
     def _adapted(self, conversation: Conversation) -> Conversation:
         """With its tool calls as the template wants them."""
         messages = conversation.messages
-        if messages and messages[0]["role"] == "system" and not self._dialect(conversation).shows_system:
-            raise unsuited("drops the system message")
         if not any("tool_calls" in message for message in messages):
             return conversation
         return conversation.with_messages(list(map(self._dialect(conversation).call_form, messages)))

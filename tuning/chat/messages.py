@@ -43,7 +43,7 @@ def read_messages(value: object) -> list[Message]:
 
 def _require_content(item: dict[str, Any], message: Message) -> None:
     """Null is an empty reply. No key at all more likely means that the text stands under another."""
-    values = [item[key] for key in ("content", "value") if key in item]
+    values = [item[key] for key in ("content", "value", "refusal") if key in item]
     may_be_null = message["role"] in ("assistant", "tool") and (
         values or message.keys() & {"tool_calls", *REASONING_KEYS}
     )
@@ -88,10 +88,10 @@ def _parts(given: Message, speaker: str) -> dict[str, list[Any]]:
     reasoning = [_text(given[key]) for key in REASONING_KEYS if given.get(key)][:1]
     calls = [call for key in ("tool_calls", "function_call") if given.get(key) for call in read_calls(given[key])]
     parts: dict[str, list[Any]] = {"text": [], "reasoning": reasoning, "tool_call": calls}
-    content = given.get("content", given.get("value", ""))
+    content = given.get("content", given.get("value", given.get("refusal", "")))
     if speaker == "function_call":
         calls += read_calls(content)
-    elif _ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _is_typed(content):
+    elif _ROLES[speaker] == "tool" and not is_text(content) and not _is_text_parts(content):
         parts["text"].append(json.dumps(content, ensure_ascii=False, default=str))
     else:
         for part in content if isinstance(content, list) else [content]:
@@ -100,8 +100,12 @@ def _parts(given: Message, speaker: str) -> dict[str, list[Any]]:
     return parts
 
 
-def _is_typed(content: dict[str, Any] | list[Any]) -> bool:
-    return bool(content) and all(isinstance(part, dict) and str(part.get("type")) in _PARTS for part in content)
+def _is_text_parts(content: object) -> bool:
+    """Whether a tool's result is text in parts. With any other key, it is data that merely has a `type`."""
+    parts = content if isinstance(content, list) else []
+    return bool(parts) and all(
+        isinstance(p, dict) and len(p) == 2 and _PARTS.get(str(p.get("type"))) == "text" for p in parts
+    )
 
 
 def _part(value: object) -> tuple[str, list[Any]]:

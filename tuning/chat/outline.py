@@ -1,13 +1,16 @@
 """Where each message stands in a conversation that was rendered with stand-ins."""
 
 from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from tuning.chat.conversation import Conversation, Span
-from tuning.chat.dialect import TAG, Dialect, pieces
-from tuning.chat.stand_ins import Mark, Slot, find_marks
+from tuning.chat.conversation import Conversation, Message, Span
+from tuning.chat.dialect import TAG, Dialect, first_token, pieces
+from tuning.chat.stand_ins import Mark, Slot, find_marks, stand_in
 from tuning.chat.template import unsuited
+from tuning.errors import TuningError
 
 
 class _Reply(NamedTuple):
@@ -35,11 +38,29 @@ class Outline:
         shown = {mark.number for mark in self.marks}
         self.dropped = {slot.message: slot.kind for number, slot in enumerate(slots) if number not in shown}
         """The messages of which the template leaves something out, and what that is."""
+        self.unread = {name for name in ("tools", "documents") if self._is_unread(name)}
+        """The variables that leave no trace in the rendering."""
+        self._prompts: dict[int, str] = {}
+        self._check_system()
         self._find_prompts()
         self._follow_markers() if dialect.template.has_markers else self._find_replies()
 
     def _owner(self, mark: Mark) -> int:
         return self._slots[mark.number].message
+
+    def _is_unread(self, name: str) -> bool:
+        variables = self._conversation.variables
+        without = replace(self._conversation, variables={**variables, name: None})
+        with suppress(TuningError):
+            return name in variables and self._dialect.template.render(without) == self.rendering
+        return False
+
+    def _check_system(self) -> None:
+        """An opening system message has no stand-in in the rendering, so its loss would go unseen."""
+        first, *rest = self._conversation.messages
+        probe = self._conversation.with_messages([{**first, "content": stand_in(len(self._slots))}, *rest])
+        if first["role"] == "system" and stand_in(len(self._slots)) not in self._dialect.template.render(probe):
+            raise unsuited("drops the system message")
 
     def _find_prompts(self) -> None:
         for index, kind in self.dropped.items():
@@ -57,7 +78,13 @@ class Outline:
             reached = max((self._owner(mark) for mark in self._anchors if mark.start < end), default=0)
             for index in [reply for reply in replies if reply >= reached][:1]:
                 self.spans[index].append((start, end))
-                self._note_stop(index, "".join(filter(TAG.fullmatch, pieces(self.rendering[start:end].rstrip())[-1:])))
+                self._note_stop(index, self._marked_closing(self.rendering[start:end].rstrip()))
+
+    def _marked_closing(self, marked: str) -> str:
+        with suppress(TuningError):  # With markers, a template needs no closing that can be found.
+            if marked.endswith(self._dialect.closing):
+                return self._dialect.closing
+        return "".join(filter(TAG.fullmatch, pieces(marked)[-1:]))
 
     def _find_replies(self) -> None:
         previous_end = 0
@@ -86,29 +113,48 @@ class Outline:
         stretch that they share ends.
         """
         role = self._conversation.messages[index - 1]["role"] if index else "system"
-        prompt, frame = pieces(self._dialect.prompt_after(role)), pieces(lead)
+        prompt, frame = pieces(self._prompt(index)), pieces(lead)
         match = SequenceMatcher(None, prompt, frame, autojunk=False).find_longest_match()
+        end = match.b + match.size
         # A reply that answers nothing may have no header, and then all that is before it is the system's.
-        has_header = role not in ("system", "developer") or TAG.search("".join(frame[match.b : match.b + match.size]))
-        return len("".join(frame[: match.b + match.size])) if has_header else len(lead)
+        if role in ("system", "developer") and not TAG.search("".join(frame[match.b : end])):
+            return len(lead)
+        # The prompt may have more inside its header, and yet end it with the same tag.
+        ends_alike = match.a + match.size < len(prompt) and frame[end : end + 1] == prompt[-1:]
+        return len("".join(frame[: end + bool(ends_alike and TAG.fullmatch(prompt[-1]))]))
+
+    def _prompt(self, index: int) -> str:
+        """The generation prompt for a reply, from the few messages that can affect it."""
+        messages = self._conversation.messages
+        opening: list[Message] = messages[: next((at + 1 for at, m in enumerate(messages) if m["role"] == "user"), 0)]
+        caller = max((reply for reply in self._conversation.replies if reply < index), default=0)
+        results = messages[max(caller, len(opening)) : index] if index and messages[index - 1]["role"] == "tool" else []
+        key = index if results else 0
+        if key not in self._prompts:
+            self._prompts[key] = self._dialect.prompt_after(opening + results)
+        return self._prompts[key]
 
     def _end(self, index: int, after: int, upper: int) -> tuple[int, str]:
-        """The end of the first closing that follows the reply's last text, and that closing."""
+        """The end of the closing that follows the reply's last text, and that closing."""
         dialect, messages = self._dialect, self._conversation.messages
-        closings = [dialect.call_closing] if "tool_calls" in messages[index] else []
-        closings += [dialect.closing, dialect.last_closing]
-        found = {at: text for text in closings[::-1] if (at := self.rendering.find(text.strip(), after, upper)) >= 0}
-        if found:
-            return min(found) + len(found[min(found)].strip()), found[min(found)]
+        calls, is_last = "tool_calls" in messages[index], index + 1 == len(messages)
+        for closing in [dialect.closing, dialect.last_closing, *([dialect.call_closing] if calls else [])]:
+            if (at := self.rendering.find(closing.strip(), after, upper)) >= 0:
+                return at + len(closing.strip()), closing
         if index + 1 in self._conversation.replies:  # The template makes one turn of the two.
             return after, ""
-        if index + 1 < len(messages) or not dialect.leaves_open:
+        if not dialect.leaves_open or (calls and not is_last):
             raise unsuited(f"doesn't close message {index + 1}, so a model can't learn to stop")
-        self.added = closings[0].removeprefix(self.rendering[len(self.rendering.rstrip()) :])
-        return len(self.rendering) + len(self.added), closings[0]
+        if not is_last:
+            closing = first_token(self.rendering[after:upper])
+            return after + len(closing), closing
+        closing = dialect.call_closing if calls else dialect.closing
+        self.added = closing.removeprefix(self.rendering[len(self.rendering.rstrip()) :])
+        return len(self.rendering) + len(self.added), closing
 
     def _note_stop(self, index: int, closing: str) -> None:
         last = "".join(pieces(closing)[-1:])
         stop = last if TAG.fullmatch(last) else closing.strip()
-        if stop and stop not in self._dialect.within_reply:
+        calls = "tool_calls" in self._conversation.messages[index]
+        if stop and stop not in self._dialect.within_reply + (self._dialect.between_calls if calls else ""):
             self.stops[index] = stop

@@ -54,7 +54,7 @@ class Skeleton:
         messages = conversation.messages
         skeleton = cls(conversation.with_messages([]))
         # An opening system message stays: templates read switches from it, and no reply is next to it.
-        kept = [message["role"] for message in messages[:2]] == ["system", "user"]
+        kept = [message["role"] for message in messages[:2]] == ["system", "user"] and "train" not in messages[0]
         for index, message in enumerate(messages):
             skeleton.conversation.messages.append(message if index < kept else skeleton._message(index, message))
         return skeleton
@@ -138,6 +138,6 @@ def _rewritten_end(text: str, start: int, frame: str, rest: str) -> int | None:
 
 
 def _keeps(value: str, written: str) -> bool:
-    """Whether all characters of `value` are in `written`, in order."""
+    """Whether all characters of `value` but its spaces are in `written`, in order."""
     rest = iter(written)
-    return all(character in rest for character in value)
+    return all(character in rest for character in "".join(value.split()))

@@ -4,14 +4,18 @@ Its compiled templates are private, but `apply_chat_template` gives no way to re
 """
 
 import datetime
+import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tuning.chat.conversation import Conversation, Span
 from tuning.errors import TuningError, described
+
+_MARKER = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_FENCE = "x2d8e4b6f0a"
 
 
 def unsuited(problem: str) -> TuningError:
@@ -33,7 +37,7 @@ class ChatTemplate:
 
     @property
     def has_markers(self) -> bool:
-        return re.search(r"\{%[-+]?\s*endgeneration", self.source) is not None
+        return any(tag[2] for tag in _MARKER.finditer(self.source))
 
     def render(self, conversation: Conversation, *, add_generation_prompt: bool = False) -> str:
         return self.render_with(self._variables(conversation) | {"add_generation_prompt": add_generation_prompt})
@@ -43,12 +47,14 @@ class ChatTemplate:
             return str(_compiled(self.source).render(self._constants() | variables))
 
     def marked_spans(self, conversation: Conversation) -> list[Span]:
-        """What its `{% generation %}` blocks cover."""
-        from transformers.utils.chat_template_utils import _render_with_assistant_indices
-
-        variables = self._constants() | self._variables(conversation) | {"add_generation_prompt": False}
-        with _refusals():
-            return list(_render_with_assistant_indices(_compiled(self.source), **variables)[1])
+        """What its `{% generation %}` blocks cover. transformers' own offsets are wrong for a block in a macro."""
+        source = _MARKER.sub(lambda tag: tag[1] + ("endcall" if tag[2] else "call fence()"), self.source)
+        fence = {"fence": lambda caller: f"{_FENCE}{caller()}{_FENCE}", "add_generation_prompt": False}
+        parts = replace(self, source=source).render_with(self._variables(conversation) | fence).split(_FENCE)
+        if "".join(parts) != self.render(conversation) or len(parts) % 2 == 0:
+            raise unsuited("changes the text of its generation blocks after writing it")
+        edges = list(itertools.accumulate(map(len, parts)))
+        return list(zip(edges[:-1:2], edges[1::2], strict=True))
 
     def _constants(self) -> dict[str, Any]:
         return {**self.special_tokens, "strftime_now": self.date.strftime}

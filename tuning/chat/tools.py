@@ -5,6 +5,8 @@ from typing import Any
 from tuning.chat.values import parsed, read_list, read_object
 from tuning.errors import TuningError
 
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+
 
 def read_tools(value: object) -> list[dict[str, Any]]:
     tools = [read_object(tool, "a tool, as an object") for tool in read_list(value, "tools")]
@@ -29,8 +31,10 @@ def _call(value: object) -> dict[str, Any]:
     function = read_object(call.get("function", call), expected)
     if not isinstance(function.get("name"), str) or not function["name"].strip():
         raise TuningError(f"expected {expected}; found {value!r:.60}.")
-    given = function.get("arguments") or function.get("parameters") or function.get("args") or {}
-    if not isinstance(arguments := parsed(given), dict):
+    given = next((function[key] for key in _ARGUMENT_KEYS if key in function), None)
+    if given is None and function.keys() - {"name", "id", "type", "index"}:
+        raise TuningError(f"expected {expected}; found {value!r:.60}.")
+    if not isinstance(arguments := parsed(given or {}), dict):
         raise TuningError(f"a tool call's arguments must be an object, or the JSON text of one; found {given!r:.60}.")
     identity = {"id": call["id"]} if "id" in call else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

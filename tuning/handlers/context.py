@@ -31,6 +31,8 @@ class Context:
     """Rows, by reason."""
     stops: set[str] = field(default_factory=set)
     """The tokens that the examples teach a model to stop on."""
+    unread: set[str] = field(default_factory=set)
+    """What conversations came with, and the chat template didn't show."""
 
     def encode(self, documents: Sequence[Document]) -> list[Example]:
         for document in documents:

@@ -141,4 +141,4 @@ def _read(handled: _Handled, layout: Layout, context: Context) -> Sequence[Docum
 def _reason(whole: list[Example], options: Options) -> str:
     if any(example.trained_tokens for example in whole):
         return TOO_LONG
-    return WITHOUT_MARKER if options.response_template else WITHOUT_REPLY
+    return WITHOUT_MARKER if options.response_template and whole else WITHOUT_REPLY

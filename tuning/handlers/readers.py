@@ -112,11 +112,13 @@ def conversation_of(fields: Fields, messages: list[Message], options: Options) -
 def _rendered(conversation: Conversation, context: Context) -> list[Document]:
     with located(context.encoder.template_origin):
         renderings = context.encoder.masker(conversation).mask(conversation, context.options.train_on)
+    context.unread.update(*(one.unread for one in renderings))
     return [Document(one.text, one.spans, add_bos=False, add_eos=False, stops=one.stops) for one in renderings]
 
 
 def _plain(conversation: Conversation, context: Context) -> Document:
     text, spans, eos = "", [], context.encoder.eos_token
+    context.unread.update(conversation.variables)
     trained = conversation.trained(context.options.train_on)
     for index, message in enumerate(conversation.messages):
         text += "\n\n" * bool(text) + _PLAIN_HEADINGS[message["role"]]

@@ -36,7 +36,7 @@ class TableChunk:
 
     def rows(self) -> Iterator[tuple[Place, Row]]:
         for number, row in enumerate(self.table.to_pylist(), self.rows_before + 1):
-            decoded = {field.name: _decode_json(row[field.name], field.type) for field in self.table.schema}
+            decoded = {field.name: _restored(row[field.name], field.type) for field in self.table.schema}
             yield Place(self.source, "row", number), decoded
 
 
@@ -80,14 +80,15 @@ def _unreported(local: bool) -> Iterator[None]:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
 
 
-def _decode_json(value: Any, kind: pa.DataType) -> Any:
-    """datasets stores values of mixed types as JSON text, at any depth."""
+def _restored(value: Any, kind: pa.DataType) -> Any:
+    """In Arrow, values of mixed types become JSON text, and objects gain other rows' keys as nulls. Undo both."""
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):
         return json.loads(value)
     if pa.types.is_struct(kind):
-        return {field.name: _decode_json(value[field.name], field.type) for field in kind}
+        present = [field for field in kind if value[field.name] is not None]
+        return {field.name: _restored(value[field.name], field.type) for field in present}
     if isinstance(value, list) and hasattr(kind, "value_type") and not pa.types.is_primitive(kind.value_type):
-        return [_decode_json(item, kind.value_type) for item in value]
+        return [_restored(item, kind.value_type) for item in value]
     return value
