@@ -29,9 +29,11 @@ class Prepared:
     index: np.ndarray
     examples: dict[str, Ints]
     """The numbers of the examples in `train` and in `validation`."""
-    has_packs: bool
-    """Whether its rows came with `seq_lengths`."""
     summary: dict[str, Any]
+
+    @property
+    def has_packs(self) -> bool:
+        return "seq_lengths" in self.summary["columns"]
 
     def digest(self, split: str, epochs: list[int]) -> str:
         entries = self.index[self.examples[split]]
@@ -58,7 +60,7 @@ def prepare(config: DataSetConfig, sources: tuple[Source, Source], recipe: Recip
     examples = {"train": train, "validation": np.concatenate([held, np.arange(*ends)])}
     summary = summarize(builder, builder.layout, index, examples)
     announce(config.name, builder, builder.layout, summary)
-    return Prepared(config, store, index, examples, "seq_lengths" in summary["columns"], summary)
+    return Prepared(config, store, index, examples, summary)
 
 
 def _with_progress(name: str, source: Source) -> Iterator[Chunk]:
@@ -76,9 +78,16 @@ def _split(config: DataSetConfig, index: np.ndarray, seed: int) -> tuple[Ints, I
     if not config.split:
         return everything[: len(index) * config.trains], everything[:0]
     train, held = split_examples(index["group"], index["rows"], config.split, seed)
-    sizes = f"its {index['rows'].sum():,} rows, in {len(np.unique(index['group'])):,} distinct groups"
     if config.split.validation and not len(held):
-        raise TuningError(f"the split leaves validation empty, given {sizes}. Raise `validation`, or remove it.")
+        raise TuningError(
+            f"the split leaves validation empty, given {_sizes(index)}. Raise `validation`, or remove it."
+        )
     if config.trains and not len(train):
-        raise TuningError(f"the split leaves training empty, given {sizes}. Raise `train`, or lower `validation`.")
+        raise TuningError(
+            f"the split leaves training empty, given {_sizes(index)}. Raise `train`, or lower `validation`."
+        )
     return train[: len(train) * config.trains], held
+
+
+def _sizes(index: np.ndarray) -> str:
+    return f"its {index['rows'].sum():,} rows, in {len(np.unique(index['group'])):,} distinct groups"

@@ -82,9 +82,9 @@ class Dialect:
     @cached_property
     def closing(self) -> str:
         """What closes a reply that a user's turn follows: what it has in common with a reply that nothing follows."""
-        _, middle, to_reply, last = self._two_turns
+        to_first_reply, middle, to_reply, last = self._two_turns
         shared = _shared(middle, last).rstrip()
-        always_prompts = last.rstrip() == to_reply.rstrip() or last == self._two_turns[0]
+        always_prompts = last.rstrip() == to_reply.rstrip() or last == to_first_reply
         closing = shared if shared and not always_prompts else first_token(middle)
         if not closing.strip():
             raise unsuited("ends a reply with nothing, so a model can't learn to stop")

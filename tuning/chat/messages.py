@@ -35,9 +35,10 @@ def read_messages(value: object) -> list[Message]:
     for number, item in enumerate(read_list(value, "messages"), 1):
         with located(f"message {number}"):
             given = read_object(item, "a `role` and a `content`")
-            message = _message(given)
+            speaker = _speaker(given)
+            message = _message(given, speaker)
             _require_content(parsed(item), message)
-            _append(messages, message, _speaker(given))
+            _append(messages, message, speaker)
     return messages
 
 
@@ -70,8 +71,7 @@ def _speaker(given: Message) -> str:
     return speaker
 
 
-def _message(given: Message) -> Message:
-    speaker = _speaker(given)
+def _message(given: Message, speaker: str) -> Message:
     role, parts = _ROLES[speaker], _parts(given, speaker)
     if role != "assistant" and (parts["reasoning"] or parts["tool_call"]):
         raise TuningError(f"only a reply can have reasoning or tool calls, and this message's role is {speaker!r}.")

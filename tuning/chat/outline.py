@@ -4,18 +4,12 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
-from typing import NamedTuple
 
 from tuning.chat.conversation import Conversation, Message, Span
 from tuning.chat.dialect import TAG, Dialect, first_token, pieces
 from tuning.chat.stand_ins import Mark, Slot, find_marks, stand_in
 from tuning.chat.template import unsuited
 from tuning.errors import TuningError
-
-
-class _Reply(NamedTuple):
-    span: Span
-    closing: str
 
 
 class Outline:
@@ -91,12 +85,12 @@ class Outline:
         for index in self._conversation.replies:
             lower = max([previous_end, *(mark.end for mark in self._anchors if self._owner(mark) < index)])
             upper = min([len(self.rendering), *(mark.start for mark in self._anchors if self._owner(mark) > index)])
-            (start, previous_end), closing = self._find_reply(index, lower, upper)
+            start, previous_end, closing = self._find_reply(index, lower, upper)
             self.spans[index].append((start, previous_end))
             self._note_stop(index, closing)
 
-    def _find_reply(self, index: int, lower: int, upper: int) -> _Reply:
-        """It lies between `lower` and `upper`, where the texts of its neighbours end and start."""
+    def _find_reply(self, index: int, lower: int, upper: int) -> tuple[int, int, str]:
+        """Its start, end and closing. The texts of its neighbours end at `lower` and start at `upper`."""
         own = [mark for mark in self._anchors if self._owner(mark) == index]
         if lower > upper or any(not lower <= mark.start < upper for mark in own):
             raise unsuited(f"mixes message {index + 1} with its neighbours")
@@ -104,7 +98,7 @@ class Outline:
         end, closing = self._end(index, own[-1].end if own else start, upper)
         if any(start <= mark.start < end and self._owner(mark) != index for mark in self.marks):
             raise unsuited(f"repeats another message inside message {index + 1}")
-        return _Reply((start, end), closing)
+        return start, end, closing
 
     def _supplied(self, index: int, lead: str) -> int:
         """How much of the frame before a reply the generation prompt supplies.

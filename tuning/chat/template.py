@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from tuning.chat.conversation import Conversation, Span
@@ -35,7 +36,7 @@ class ChatTemplate:
         except Exception as error:
             raise TuningError(f"the chat template is not valid Jinja: {described(error)}") from error
 
-    @property
+    @cached_property
     def has_markers(self) -> bool:
         return any(tag[2] for tag in _MARKER.finditer(self.source))
 
