@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 import sys
@@ -6,10 +7,13 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from tests.support import GPT2, GRANITE, SMOL, write_jsonl
-from tuning import DataConfig, DataProcessor
+from tests.support import GPT2, GRANITE, SMOL, join_streams, write_jsonl
+from tuning import DataConfig, DataProcessor, StatefulSFTTrainer
 from tuning.handlers import registry
 
 
@@ -72,3 +76,38 @@ def examples(processor, smol):
         return list(processor(dataset, tokenizer=tokenizer, shuffle=False, **(settings or {})).dataset("train"))
 
     return make
+
+
+@pytest.fixture(scope="session")
+def counting():
+    """A word for each number below 4,000. With so few tokens, a processor is made in no time."""
+    backend = Tokenizer(
+        WordLevel({"<pad>": 0, "<eos>": 1} | {str(number): number for number in range(2, 4000)}, "<pad>")
+    )
+    backend.pre_tokenizer = WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<pad>")
+
+
+@pytest.fixture
+def quick(processor, counting):
+    """`processor`, for rows of numbers."""
+    return functools.partial(processor, tokenizer=counting)
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """A chunk has three or four `numbered` rows, and a window three chunks."""
+    monkeypatch.setattr("tuning.sources.chunk.CHUNK_BYTES", 150)
+    monkeypatch.setattr("tuning.streaming.windows.WINDOW_CHUNKS", 3)
+    yield
+    join_streams()
+
+
+@pytest.fixture
+def train(tiny_model):
+    def run(data, args, resume=None, **keywords):
+        trainer = StatefulSFTTrainer(tiny_model, args, data, **keywords)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer
+
+    return run

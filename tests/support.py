@@ -3,7 +3,10 @@ import itertools
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
+
+from trl import SFTConfig
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.3-2b-instruct"
@@ -58,3 +61,40 @@ def stock_templates():
     """The chat templates that the installed TRL ships, by name. One that ends in `_training` is a marked twin."""
     folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     return {path.stem: path.read_text() for path in sorted(folder.glob("*.jinja"))}
+
+
+def launch(launcher, ranks, *words):
+    command = [sys.executable, ROOT / "tests" / "launch.py", launcher, ranks, *words]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, timeout=300)
+
+
+def rows(batch):
+    """The numbers of the `numbered` rows in a batch. A filler has none."""
+    return numbers({"input_ids": labels[labels != -100].tolist()} for labels in batch["labels"])
+
+
+def take(batches, count=None):
+    return [rows(batch) for batch in itertools.islice(batches, count)]
+
+
+def flat(batches, count=None):
+    return [row for batch in take(batches, count) for row in batch]
+
+
+def config(output_dir="out", **options):
+    usual = {"per_device_train_batch_size": 2, "learning_rate": 1e-2, "logging_steps": 1, "save_strategy": "no"}
+    return SFTConfig(output_dir, use_cpu=True, bf16=False, disable_tqdm=True, **usual | options)
+
+
+def history(trainer):
+    """The log, without what depends on the clock or on the length of this run."""
+    timed = ("runtime", "per_second", "preparation_time")
+    entries = [entry for entry in trainer.state.log_history if "train_loss" not in entry]
+    return [{key: value for key, value in entry.items() if not key.endswith(timed)} for entry in entries]
+
+
+def join_streams():
+    """Wait for the windows that are being built ahead."""
+    for thread in threading.enumerate():
+        if thread.name == "tuning-stream":
+            thread.join()

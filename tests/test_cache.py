@@ -18,7 +18,7 @@ MARKED = {"data_handlers": [{"name": "mark"}]}
 def cached(data):
     """How many chunks were already in the cache, and how many there are."""
     before = set(Cache.at(None).files())
-    [dataset] = data.prepared.values()
+    [dataset] = data.opened
     return len(before & set(dataset.store.files)), len(dataset.store.files)
 
 
@@ -44,7 +44,7 @@ def test_order_settings_and_the_files_place_cost_no_tokenizing(processor):
 
 
 def test_an_edit_redoes_only_its_chunk(processor, smol, monkeypatch):
-    monkeypatch.setattr("tuning.sources.chunk.CHUNK_BYTES", 30)
+    monkeypatch.setattr("tuning.sources.chunk.CHUNK_BYTES", 36)
     rows = [{"text": f"row {n}"} for n in range(10)]
     before = Path(write_jsonl("a.jsonl", rows)).stat()
     assert cached(processor("a.jsonl")) == (0, 5)

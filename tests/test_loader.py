@@ -1,4 +1,3 @@
-import itertools
 import json
 import shutil
 
@@ -6,17 +5,8 @@ import pytest
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.support import numbered, numbers, sums, write_jsonl
+from tests.support import numbered, numbers, sums, take, write_jsonl
 from tuning import TuningError
-
-
-def rows(batch):
-    """The numbers of the rows in a batch. A filler has none."""
-    return numbers({"input_ids": labels[labels != -100].tolist()} for labels in batch["labels"])
-
-
-def take(batches, count=None):
-    return [rows(batch) for batch in itertools.islice(batches, count)]
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (1, True), (2, False), (2, True)])
@@ -125,7 +115,7 @@ def test_data_that_was_moved_and_renamed_resumes_from_another_cache(processor):
         (
             8,
             {"chat_template": "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"},
-            "the examples of 'a' differ",
+            "the chat template differs",
         ),
         (8, {"seed": 1}, "seed was 42 and is 1"),
         (8, {"packing": True}, "packing was False and is True"),

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import ROOT, chat, numbered, numbers, sums, trained, write, write_jsonl
 from tuning import DataConfig, DataProcessor, TuningError, handler
-from tuning.spec.config import PRESETS
 
 SPLIT = {"train": 0.8, "validation": 0.2}
 ROW_OF_SHAPE = {
@@ -37,7 +36,7 @@ def test_the_three_ways_in_give_identical_examples(smol):
     assert len(first) == 50
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", ROW_OF_SHAPE)
 def test_each_preset_reads_its_shape_whatever_else_would_fit(smol, examples, name):
     everything = {key: value for row in ROW_OF_SHAPE.values() for key, value in row.items()}
     expected = examples([ROW_OF_SHAPE[name]])

@@ -5,6 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -16,9 +17,18 @@ import xxhash
 
 from tuning.errors import file_errors
 from tuning.handlers.code import package_digest
+from tuning.locks import claimed
 
-_OURS = re.compile(r"[0-9a-f]{32}\.(arrow|[0-9a-f]{32}\.partial)")
+Make = Callable[[], Iterable[pa.RecordBatch]]
+
+STREAMED = "streamed"
+"""The subfolder for streamed chunks."""
+
+_OURS = re.compile(r"[0-9a-f]{32}\.(arrow|lock|[0-9a-f]{32}\.partial)")
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+# After so many seconds, a process that holds a claim is taken to hang.
+_PATIENCE = 120
+_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -30,24 +40,52 @@ class Cache:
         users = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tuning"
         return cls(Path(folder or os.environ.get("TUNING_CACHE") or users).expanduser().absolute())
 
-    def file(self, key: object, make: Callable[[], Iterable[pa.RecordBatch]]) -> Path:
-        """The file for `key`, which is written from `make()` if it is missing or was cut short."""
+    def path(self, key: object) -> Path:
         name = xxhash.xxh3_128_hexdigest(json.dumps([_code(), key]).encode())
-        path = self.folder / name[:2] / f"{name}.arrow"
-        with file_errors(f"use the cache in {self.folder}", "Make room, or set `cache_dir` or TUNING_CACHE."):
-            if not _is_whole(path):
-                _write(path, make())
-        return path
+        return self.folder / name[:2] / f"{name}.arrow"
+
+    def offer(self, path: Path, make: Make) -> bool:
+        """Write a file that is missing or was cut short, unless another process is at it. Returns whether we did."""
+        with self._errors(), suppress(FileNotFoundError):
+            return _fill(path, make, wait=False)
+        return False
+
+    def fetch(self, path: Path, make: Make) -> tuple[pa.RecordBatch, bool]:
+        """The file's first batch, and whether we had to write it."""
+        with self._errors():
+            for _ in range(_ATTEMPTS - 1):
+                with suppress(FileNotFoundError):  # Another process is clearing the cache.
+                    return _fetch(path, make)
+            return _fetch(path, make)
 
     def files(self) -> list[Path]:
         """Only those that the cache wrote, in case the folder holds others."""
-        return [path for path in self.folder.glob("??/*") if _OURS.fullmatch(path.name)]
+        found = [*self.folder.glob("??/*"), *self.folder.glob(f"{STREAMED}/??/*")]
+        return [path for path in found if _OURS.fullmatch(path.name)]
+
+    def _errors(self) -> AbstractContextManager[None]:
+        return file_errors(f"use the cache in {self.folder}", "Make room, or set `cache_dir` or TUNING_CACHE.")
 
 
 def read_batch(path: Path) -> pa.RecordBatch:
-    """The first batch of a cached file. It stays mapped, but holds no file descriptor."""
-    with file_errors(f"read {path}", "If the cache was cleared, start again."), pa.memory_map(str(path)) as file:
+    """The first batch of a cached file. It stays mapped, even if the file is deleted, but holds no file descriptor."""
+    with pa.memory_map(str(path)) as file:
         return pa.ipc.open_stream(file).read_next_batch()
+
+
+def _fetch(path: Path, make: Make) -> tuple[pa.RecordBatch, bool]:
+    written = _fill(path, make, wait=True)
+    return read_batch(path), written
+
+
+def _fill(path: Path, make: Make, *, wait: bool) -> bool:
+    if _is_whole(path):
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with claimed(path.with_suffix(".lock"), _PATIENCE * wait) as won:
+        if needed := (won or wait) and not _is_whole(path):
+            _write(path, make())
+    return needed
 
 
 @cache

@@ -1,7 +1,7 @@
 """A StatefulDataLoader whose state is a cursor.
 
-The main process decides every step. Workers only gather and collate, and hand each batch back with the position that
-follows it, so the cursor is that of the last batch taken, however many are prefetched.
+The main process decides every step and gathers its examples. Workers only collate, and hand each batch back with the
+position that follows it, so the cursor is that of the last batch taken, however many are prefetched.
 """
 
 import math
@@ -19,11 +19,11 @@ from tuning.errors import TuningError
 from tuning.examples import UNTRAINED, Example
 from tuning.order.cursor import Cursor
 from tuning.order.deal import Stop, Topology, deal
-from tuning.order.mix import Draw, Position
-from tuning.sequence import ExampleSequence, Gatherer
+from tuning.order.position import Position
+from tuning.sequence import ExampleSequence, gather
 
 Collate = Callable[[list[dict[str, Any]]], Any]
-Step = tuple[list[Draw], Position]
+Step = tuple[list[Example], Position]
 
 _DECIDED = {"shuffle", "sampler", "batch_sampler", "drop_last", "generator", "in_order"}
 
@@ -32,21 +32,20 @@ _DECIDED = {"shuffle", "sampler", "batch_sampler", "drop_last", "generator", "in
 class _Batches:
     """The loader's dataset: a step is the index of its batch."""
 
-    gatherer: Gatherer
+    columns: list[str]
     collate: Collate
     pad_token_id: int
 
     def __getitem__(self, step: Step) -> tuple[Any, Position]:
-        draws, position = step
-        examples = [self.gatherer.example(draw) for draw in draws] or [self._filler()]
-        return self.collate([self._features(example) for example in examples]), position
+        examples, position = step
+        return self.collate([self._features(example) for example in examples or [self._filler()]]), position
 
     def _filler(self) -> Example:
         """Keeps a rank in step when the last step has nothing left for it."""
         return Example.single(np.full(2, self.pad_token_id), np.full(2, UNTRAINED))
 
     def _features(self, example: Example) -> dict[str, Any]:
-        return {name: getattr(example, name).astype(np.int64) for name in self.gatherer.columns}
+        return {name: getattr(example, name).astype(np.int64) for name in self.columns}
 
 
 @dataclass
@@ -59,13 +58,14 @@ class _Steps:
     stop: Stop
 
     def __iter__(self) -> Iterator[Step]:
-        return deal(self.sequence.mix, self.start, self.stop, self.topology)
+        for draws, position in deal(self.sequence.mix, self.start, self.stop, self.topology):
+            yield [gather(draw) for draw in draws], position
 
 
 class Loader(StatefulDataLoader):  # type: ignore[misc]
     """An iteration gives `epochs` epochs, and the next one the epochs after those.
 
-    One that was broken off is taken up where it stood, unless the loader `rewinds`, as that for validation does.
+    One that was broken off is taken up where it stood, except for validation, which always starts at the top.
     """
 
     def __init__(
@@ -76,7 +76,6 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
         pad_token_id: int,
         *,
         epochs: int | None,
-        rewinds: bool,
         **options: Any,
     ) -> None:
         if epochs is not None and (epochs < 1 or epochs != int(epochs)):
@@ -85,14 +84,14 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
             raise TuningError(f"the loader takes no {name}: the data config decides the order. Leave it out.")
         self.stop = Stop()
         """An end that holds whatever `epochs` says."""
-        self._epochs, self._rewinds, self._just_loaded = epochs, rewinds, False
+        self.sequence, self._epochs, self._just_loaded = sequence, epochs, False
         self._cursor = Cursor(fingerprint=sequence.fingerprint, position=sequence.mix.start())
         self._steps = _Steps(sequence, topology, self.position, self.stop)
         # Without a generator of its own, starting the loader would draw from the model's random stream.
         own = {"sampler": self._steps, "batch_size": None, "collate_fn": _unchanged, "generator": torch.Generator()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, not the user's.
-            super().__init__(_Batches(sequence.gatherer, collate, pad_token_id), **own, **options)
+            super().__init__(_Batches(sequence.columns, collate, pad_token_id), **own, **options)
 
     @property
     def position(self) -> Position:
@@ -101,11 +100,11 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
     @property
     def progress(self) -> float:
         """In epochs."""
-        return self._steps.sequence.mix.progress(self.position)
+        return self.sequence.mix.progress(self.position)
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._just_loaded and self._rewinds:
-            self._cursor.position, self._cursor.first_epoch = self._steps.sequence.mix.start(), 0
+        if not self._just_loaded and self.sequence.is_validation:
+            self._cursor.position, self._cursor.first_epoch = self.sequence.mix.start(), 0
         elif not self._just_loaded:  # A loop may take exactly `len` batches, and never run off the end.
             self._close_iteration()
         self._just_loaded = False
@@ -125,16 +124,16 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
 
     @cached_property
     def _length(self) -> int:
-        if self._epochs is None:
-            raise TypeError("a loader with epochs=None has no length")
-        mix = self._steps.sequence.mix
+        if self._epochs is None or self.sequence.is_streamed:
+            raise TypeError("a loader that streams, or has epochs=None, has no length")
+        mix = self.sequence.mix
         return math.ceil(mix.end_of(self._epochs, mix.start()) / self._steps.topology.step_size)
 
     def state_dict(self) -> dict[str, str]:
         return self._cursor.to_state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._cursor = Cursor.from_state(state_dict, self._steps.sequence.fingerprint)
+        self._cursor = Cursor.from_state(state_dict).carried_to(self.sequence.fingerprint, self.sequence.mix)
         self._just_loaded = True
 
 

@@ -1,74 +1,98 @@
 """Prepare one dataset: run its chunks into the cache, and split its examples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import xxhash
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tuning.cache import Cache
-from tuning.errors import TuningError, located
+from tuning.errors import located
 from tuning.examples import Ints
-from tuning.handlers.pipeline import Recipe
-from tuning.log import SPEAKS
-from tuning.order.split import split_examples
-from tuning.sources.chunk import Chunk
+from tuning.log import SPEAKS, log
+from tuning.order.split import split_examples, subset
+from tuning.order.windows import Arrangement, ExportedWindows, Members, PreparedWindows, Windows
 from tuning.sources.dataset import Source
 from tuning.spec.dataset import DataSetConfig
-from tuning.store import Store, StoreBuilder
-from tuning.summary import announce, describe_losses, summarize
+from tuning.store import UNITS, Store, Stored, Storer, index_digest
+from tuning.summary import announce_counts, announce_layout, empty_side, find_cautions, nothing_left
+from tuning.tally import Tally
 
 
 @dataclass(frozen=True)
 class Prepared:
     config: DataSetConfig
+    tally: Tally
     store: Store
     index: np.ndarray
     examples: dict[str, Ints]
     """The numbers of the examples in `train` and in `validation`."""
-    summary: dict[str, Any]
+    exported_epochs: list[int] | None = None
+    """If it is an export, whose examples come in the order and the packs that they have."""
 
-    @property
-    def has_packs(self) -> bool:
-        return "seq_lengths" in self.summary["columns"]
+    def has(self, split: str) -> bool:
+        return bool(len(self.examples[split]))
 
-    def digest(self, split: str, epochs: list[int]) -> str:
-        entries = self.index[self.examples[split]]
-        parts = entries["digest"].astype("<u8").tobytes(), entries["rows"].tobytes(), str(epochs).encode()
-        return xxhash.xxh3_64_hexdigest(b"".join(parts))
+    def digests(self, split: str) -> dict[str, str]:
+        examples = index_digest(self.index[self.examples[split]])
+        return {"examples": xxhash.xxh3_64_hexdigest(f"{examples} {self.exported_epochs}".encode())}
+
+    def windows(self, split: str, arrangement: Arrangement, unit: str | None) -> Windows:
+        numbers = self.examples[split]
+        members = Members(
+            self.store, numbers, self.index["length"][numbers], self.index[UNITS[unit or "rows"]][numbers]
+        )
+        if not self.exported_epochs:
+            return PreparedWindows(members, arrangement)
+        sizes = self.exported_epochs if split == "train" else [len(numbers)]
+        return ExportedWindows(members, arrangement, self.config.name, sizes)
 
 
-def prepare(config: DataSetConfig, sources: tuple[Source, Source], recipe: Recipe, cache: Cache, seed: int) -> Prepared:
-    builder = StoreBuilder(recipe, cache)
-    ends = []
-    for source in sources:
-        for chunk in _with_progress(config.name, source):
-            builder.add(chunk)
-        ends.append(len(builder))
-    store, index = builder.build()
+def prepare(sources: tuple[Source, Source], storer: Storer, seed: int) -> Prepared:
+    config, tally = sources[0].dataset, Tally(storer.recipe)
+    main, own_validation = (_indexes(_with_progress(source, storer), tally) for source in sources)
+    files, indexes = [path for path, _ in main + own_validation], [index for _, index in main + own_validation]
+    sizes = [len(index) for index in indexes]
+    end = sum(sizes[: len(main)])
     with located(f"dataset {config.name!r}"):
-        if not builder.layout or not ends[0]:
-            raise TuningError(f"no row is left to use: {describe_losses(builder) or 'it has none.'}")
-        if (sources[1].files or sources[1].repositories) and ends[0] == ends[1]:
-            raise TuningError(
-                f"no row of its validation data is left to use: {describe_losses(builder) or 'it has none.'}"
-            )
-        train, held = _split(config, index[: ends[0]], seed)
-    examples = {"train": train, "validation": np.concatenate([held, np.arange(*ends)])}
-    summary = summarize(builder, builder.layout, index, examples)
-    announce(config.name, builder, builder.layout, summary)
-    return Prepared(config, store, index, examples, summary)
+        if not end:
+            raise nothing_left(tally)
+        if sources[1] and end == sum(sizes):
+            raise nothing_left(tally, " of its validation data")
+        index = np.concatenate(indexes)
+        train, held = _split(config, index[:end], seed)
+    if config.max_rows:
+        train = subset(train, index["rows"][train], config.max_rows, seed)
+    examples = {"train": train, "validation": np.concatenate([held, np.arange(end, len(index))])}
+    for side, numbers in examples.items():
+        tally.assign(side, index[numbers])
+    _announce(config, tally)
+    return Prepared(config, tally, Store.on_demand(files, sizes), index, examples)
 
 
-def _with_progress(name: str, source: Source) -> Iterator[Chunk]:
+def _indexes(chunks: Iterable[Stored], tally: Tally) -> list[tuple[Path, np.ndarray]]:
+    found = []
+    for chunk in chunks:
+        tally.add(chunk)
+        found.append((chunk.path, chunk.index))
+    return found
+
+
+def _announce(config: DataSetConfig, tally: Tally) -> None:
+    announce_layout(config.name, tally)
+    announce_counts(config.name, tally)
+    for caution in find_cautions(config, tally):
+        log.warning(f"{config.name}: {caution}")
+
+
+def _with_progress(source: Source, storer: Storer) -> Iterator[Stored]:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not (SPEAKS and console.is_terminal)) as progress:
-        task = progress.add_task(f"Preparing {name}", total=source.size)
-        for chunk in source.chunks():
+        task = progress.add_task(f"Preparing {source.dataset.name}", total=source.size)
+        for chunk in storer.store_all(source.chunks()):
             yield chunk
             progress.advance(task, chunk.size)
 
@@ -79,13 +103,9 @@ def _split(config: DataSetConfig, index: np.ndarray, seed: int) -> tuple[Ints, I
         return everything[: len(index) * config.trains], everything[:0]
     train, held = split_examples(index["group"], index["rows"], config.split, seed)
     if config.split.validation and not len(held):
-        raise TuningError(
-            f"the split leaves validation empty, given {_sizes(index)}. Raise `validation`, or remove it."
-        )
+        raise empty_side("validation", _sizes(index))
     if config.trains and not len(train):
-        raise TuningError(
-            f"the split leaves training empty, given {_sizes(index)}. Raise `train`, or lower `validation`."
-        )
+        raise empty_side("training", _sizes(index))
     return train[: len(train) * config.trains], held
 
 

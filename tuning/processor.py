@@ -1,32 +1,28 @@
 """Wires the stages together."""
 
 import copy
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from tuning import experimental
 from tuning.cache import Cache
-from tuning.errors import TuningError, located, unknown
+from tuning.catalog import Catalog
+from tuning.errors import TuningError, unknown
 from tuning.export.manifest import EXPORTED_SETTINGS, Export
 from tuning.handlers.binding import bind_steps
-from tuning.handlers.context import Options
 from tuning.handlers.encoder import Encoder
-from tuning.handlers.pipeline import Recipe
-from tuning.log import log
-from tuning.order.cursor import Fingerprint
+from tuning.opened import Opened
 from tuning.order.deal import Topology
-from tuning.order.mix import Mix
-from tuning.order.windows import ExportedWindows, PreparedWindows, Windows
-from tuning.prepared import Prepared, prepare
-from tuning.sequence import ExampleSequence, Gatherer
-from tuning.sources.dataset import Source, find_sources
+from tuning.sequence import ExampleSequence, Mixer
 from tuning.spec.config import DataConfig, ProcessorConfig
 
 if TYPE_CHECKING:
-    from datasets import Dataset
+    from datasets import Dataset, IterableDataset
     from transformers import PreTrainedTokenizerFast
 
     from tuning.collator import Collator
-    from tuning.loader import Collate, Loader
+    from tuning.loader import Collate
 
 DEFAULT_MAX_SEQ_LENGTH = 4096
 
@@ -41,33 +37,44 @@ class DataProcessor:
 
     def __init__(self, config: DataConfig, tokenizer: "PreTrainedTokenizerFast") -> None:
         self.config = config
-        self._steps = [bind_steps(config, index) for index in range(len(config.datasets))]
+        experimental.check_type(config.dataprocessor.type)
+        steps = [bind_steps(config, index) for index in range(len(config.datasets))]
         self._exports = {i: export for i, entry in enumerate(config.datasets) if (export := Export.named_by(entry))}
         self.settings = self._settings()
         self.tokenizer = _adjusted(tokenizer, self._chat_template(), self.settings.eos_token)
         """The tokenizer to save with the model: the given one, with the chat template and the EOS in use."""
-        self.encoder = Encoder(self.tokenizer, self.settings.chat_template_date, self._template_origin())
+        # A stream tokenizes during training, when others may be using the tokenizer or changing its settings.
+        own = copy.deepcopy(self.tokenizer) if self.settings.streaming else self.tokenizer
+        self.encoder = Encoder(own, self.settings.chat_template_date, self._template_origin())
         for export in self._exports.values():
             export.check_settings(self.settings, self.encoder.vocabulary_digest)
         if self.settings.eos_token not in (None, self.tokenizer.eos_token):
             raise TuningError(f"eos_token {self.settings.eos_token!r} is no token of the tokenizer. Name one that is.")
         self.max_seq_length = self.settings.max_seq_length or min(DEFAULT_MAX_SEQ_LENGTH, tokenizer.model_max_length)
         self._cache = Cache.at(self.settings.cache_dir)
+        self._catalog = Catalog(
+            config, self.settings, self.max_seq_length, self.encoder, self._cache, steps, self._exports
+        )
         self._sequences: dict[str, ExampleSequence] = {}
 
-    def dataset(self, split: str = "train") -> "Dataset":
+    def dataset(self, split: str = "train") -> "Dataset | IterableDataset":
         """The first epoch, in order."""
-        from datasets import Dataset
+        from datasets import Dataset, Features, IterableDataset, List, Value
 
         sequence = self.sequence(split)
-        key = [sequence.fingerprint.model_dump(), self.packed]
-        return Dataset.from_file(str(self._cache.file(key, lambda: sequence.next_epoch(sequence.mix.start()))))
+        if self.settings.streaming:
+            features = Features({**dict.fromkeys(sequence.columns, List(Value("int32"))), "dataset": Value("string")})
+            again = {"config": self.config, "tokenizer": self.encoder.tokenizer, "split": split}
+            return IterableDataset.from_generator(_first_epoch, features, again)
+        path = self._cache.path([sequence.fingerprint.model_dump(), sequence.columns])
+        self._cache.fetch(path, lambda: sequence.next_epoch(sequence.mix.start()))
+        return Dataset.from_file(str(path))
 
     @cached_property
     def collator(self) -> "Collator":
         from tuning.collator import Collator
 
-        return Collator(self._pad_token_id)
+        return Collator(self.pad_token_id)
 
     def dataloader(
         self,
@@ -80,47 +87,53 @@ class DataProcessor:
         *,
         collate_fn: "Collate | None" = None,
         **options: Any,
-    ) -> "Loader":
+    ) -> Iterable[Any]:
         """This rank's batches. With `epochs=None` they never end. `options` go to the StatefulDataLoader."""
         from tuning.loader import Loader
 
         topology = Topology(batch_size, *_rank_and_world_size(rank, world_size))
-        options |= {"epochs": epochs, "rewinds": split != "train", "num_workers": num_workers}
-        return Loader(self.sequence(split), topology, collate_fn or self.collator, self._pad_token_id, **options)
+        shared = {"epochs": epochs, "num_workers": num_workers}
+        collate = collate_fn or self.collator
+        if not self.is_plugged:
+            return Loader(self.sequence(split), topology, collate, self.pad_token_id, **shared, **options)
+        own = {"data": self._unplugged(), "config": self.config, "tokenizer": self.tokenizer, "collate_fn": collate}
+        return experimental.build(self.settings.type, {**own, "split": split, **vars(topology), **shared}, options)
+
+    @property
+    def is_plugged(self) -> bool:
+        """Whether its batches come from a plug-in loader."""
+        return self.settings.type != experimental.DEFAULT
 
     @property
     def splits(self) -> list[str]:
         """`train`, and `validation` if there is any."""
-        return ["train", *["validation"] * bool(self._members("validation"))]
+        return ["train", *["validation"] * bool(self.opened and self._catalog.members("validation"))]
 
-    @cached_property
-    def prepared(self) -> dict[int, Prepared]:
-        """The datasets in use, by their place in the config."""
-        if self.max_seq_length > self.tokenizer.model_max_length:
-            log.warning(f"max_seq_length is above the tokenizer's limit of {self.tokenizer.model_max_length}")
-        # A wrong path in the last dataset shouldn't wait for the first to be tokenized.
-        sources = {index: self._sources(index) for index in range(len(self.config.datasets)) if self._is_used(index)}
-        return {
-            index: prepare(self.config.datasets[index], found, self._recipe(index), self._cache, self.settings.seed)
-            for index, found in sources.items()
-        }
+    @property
+    def opened(self) -> list[Opened]:
+        """The datasets in use. A plug-in loader may never read them."""
+        return [] if self.is_plugged and not self._catalog.is_open else self._catalog.opened
 
     def sequence(self, split: str) -> ExampleSequence:
+        if self.is_plugged:
+            raise TuningError(f"the loader {self.settings.type!r} gives only batches, not examples. Remove `type`.")
         if split not in _NO_DATA:
             raise TuningError(unknown("split", split, _NO_DATA))
         if split not in self._sequences:
-            self._sequences[split] = self._sequence(split)
+            if not (members := self._catalog.members(split)):
+                raise TuningError(_NO_DATA[split])
+            self._sequences[split] = self._mixer.sequence(split, members)
         return self._sequences[split]
 
     @property
     def packed(self) -> bool:
-        return self.settings.packing or any(dataset.has_packs for dataset in self.prepared.values())
+        return self.settings.packing or any(dataset.tally.has_packs for dataset in self.opened)
 
     @property
     def stop_tokens(self) -> list[str]:
         """Those at which the examples teach a model to stop."""
         exported = [export.manifest.stop_tokens for export in self._exports.values()]
-        return sorted(set().union(*exported, *(dataset.summary["stop_tokens"] for dataset in self.prepared.values())))
+        return sorted(set().union(*exported, *(dataset.tally.stops for dataset in self.opened)))
 
     def _settings(self) -> ProcessorConfig:
         """Those of the config, over those that an export brings."""
@@ -138,86 +151,29 @@ class DataProcessor:
         return own or getattr(self.tokenizer, "name_or_path", "")
 
     @property
-    def _pad_token_id(self) -> int:
+    def pad_token_id(self) -> int:
         """Padding is masked by position, so any id will do."""
         ids = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
         return int(next(id_ for id_ in ids if id_ is not None))
 
-    def _is_used(self, index: int) -> bool:
-        dataset = self.config.datasets[index]
-        own_validation = dataset.validation_paths or dataset.validation_split_name or index in self._exports
-        used = bool(dataset.trains or own_validation or (dataset.split and dataset.split.validation))
-        if not used:
-            log.info(f"{dataset.name}: left out, since its `sampling` is 0")
-        return used
+    @cached_property
+    def _mixer(self) -> Mixer:
+        settings = self.settings.model_copy(update={"max_seq_length": self.max_seq_length})
+        encoding = {"tokenizer": self.encoder.vocabulary_digest, "chat template": self.encoder.template_digest}
+        return Mixer(settings, encoding, [dataset.name for dataset in self.config.datasets], self.packed)
 
-    def _sources(self, index: int) -> tuple[Source, Source]:
-        dataset = self.config.datasets[index]
-        if export := self._exports.get(index):
-            train, validation = (Source(dataset, None, [], export.checked_files(split)) for split in _NO_DATA)
-            return train, validation
-        with located(self.config.origin.path and self.config.origin.place(["datasets", index])):
-            return find_sources(dataset)
+    def _unplugged(self) -> "DataProcessor":
+        """For a plug-in loader that builds on ours."""
+        twin = copy.copy(self)
+        twin.settings = self.settings.model_copy(update={"type": experimental.DEFAULT})
+        return twin
 
-    def _recipe(self, index: int) -> Recipe:
-        dataset = self.config.datasets[index]
-        options = Options(
-            **dataset.model_dump(include={"system_prompt", "train_on", "response_template", "instruction_template"}),
-            chat_template_kwargs=self.settings.chat_template_kwargs | dataset.chat_template_kwargs,
-        )
-        return Recipe(
-            self.encoder,
-            self._steps[index],
-            dataset.shape,
-            dataset.columns.model_dump(exclude_none=True),
-            dataset.split.group_by if dataset.split else None,
-            options,
-            self.max_seq_length,
-            dataset.on_long_row or self.settings.on_long_row,
-        )
 
-    def _members(self, split: str) -> dict[int, Prepared]:
-        return {index: dataset for index, dataset in self.prepared.items() if len(dataset.examples[split])}
-
-    def _sequence(self, split: str) -> ExampleSequence:
-        members, settings = self._members(split), self.settings
-        if not members:
-            raise TuningError(_NO_DATA[split])
-        weights = [weight for dataset in members.values() if split == "train" and (weight := dataset.config.sampling)]
-        mix = Mix(
-            [self._windows(index, split, place) for place, index in enumerate(members)],
-            weights or None,
-            first_exhausted=settings.sampling_stopping_strategy == "first_exhausted",
-            in_turn=split != "train" or not settings.shuffle,
-        )
-        ordering = settings.model_dump(include={"seed", "shuffle", "packing", "sampling_stopping_strategy"})
-        fingerprint = Fingerprint(
-            settings={
-                "split": split,
-                **ordering,
-                "max_seq_length": self.max_seq_length,
-                "sampling": weights and mix.weights,
-            },
-            datasets=[(dataset.config.name, self._digest(index, split)) for index, dataset in members.items()],
-        )
-        gatherer = Gatherer([dataset.store for dataset in members.values()], self.packed)
-        return ExampleSequence([dataset.config.name for dataset in members.values()], mix, gatherer, fingerprint)
-
-    def _digest(self, index: int, split: str) -> str:
-        """An export's examples come in another order than the same files would, read as rows."""
-        export = self._exports.get(index)
-        return self.prepared[index].digest(split, export.manifest.epochs if export else [])
-
-    def _windows(self, index: int, split: str, place: int) -> Windows:
-        """The shuffle is seeded by the dataset's `place` in the mix, so that renaming a file changes no order."""
-        dataset, export = self.prepared[index], self._exports.get(index)
-        key = (self.settings.seed, place) if self.settings.shuffle and split == "train" else None
-        if export and split == "train":
-            return ExportedWindows(dataset.config.name, export.manifest.epochs, key)
-        numbers = dataset.examples[split]
-        lengths, rows = dataset.index["length"][numbers], dataset.index["rows"][numbers]
-        pack_length = self.max_seq_length if self.settings.packing and not export else None
-        return PreparedWindows(numbers, lengths, rows, pack_length, key)
+def _first_epoch(config: DataConfig, tokenizer: "PreTrainedTokenizerFast", split: str) -> Iterator[dict[str, Any]]:
+    """From a processor of its own, since it may run in another process, which a stream's threads can't follow to."""
+    sequence = DataProcessor(config, tokenizer).sequence(split)
+    for batch in sequence.next_epoch(sequence.mix.start()):
+        yield from batch.to_pylist()
 
 
 def _adjusted(tokenizer: "PreTrainedTokenizerFast", template: Any, eos_token: str | None) -> "PreTrainedTokenizerFast":

@@ -1,56 +1,107 @@
 """One side of the split as the loader, the export and `dataset()` all see it: an order, and the examples behind it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from tuning.examples import Example, to_columns
-from tuning.order.cursor import Fingerprint
-from tuning.order.mix import Draw, Mix, Position
-from tuning.store import Store
+from tuning.opened import Opened
+from tuning.order.fingerprint import Entry, Fingerprint
+from tuning.order.mix import Draw, Mix
+from tuning.order.position import Position
+from tuning.order.windows import Arrangement
+from tuning.spec.config import ProcessorConfig
 
 _TOKENS_PER_BATCH = 1 << 20
 
 
 @dataclass(frozen=True)
-class Gatherer:
-    """From draws to examples. It holds no position, so a loader's workers can each have a copy."""
-
-    stores: list[Store]
-    packed: bool
-    """Whether examples come with `seq_lengths`."""
-
-    def example(self, draw: Draw) -> Example:
-        store = self.stores[draw.dataset]
-        return Example.joined([store[number] for number in draw.examples.tolist()])
+class ExampleSequence:
+    mix: Mix
+    fingerprint: Fingerprint
+    columns: list[str]
+    """Those of an example that are handed out."""
+    is_validation: bool
+    is_streamed: bool
 
     @property
-    def columns(self) -> list[str]:
-        return ["input_ids", "labels", *["seq_lengths"] * self.packed]
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.fingerprint.datasets]
 
-
-@dataclass(frozen=True)
-class ExampleSequence:
-    names: list[str]
-    mix: Mix
-    gatherer: Gatherer
-    fingerprint: Fingerprint
+    def by_dataset(self) -> dict[str, "ExampleSequence"]:
+        """Each dataset on its own."""
+        return {
+            entry.name: replace(
+                self, mix=Mix([windows]), fingerprint=self.fingerprint.model_copy(update={"datasets": [entry]})
+            )
+            for entry, windows in zip(self.fingerprint.datasets, self.mix.datasets, strict=True)
+        }
 
     def next_epoch(self, position: Position) -> Iterator[pa.RecordBatch]:
         """The examples from `position` to the end of its epoch, each with its dataset's name. Advances `position`."""
         examples: list[Example] = []
         names: list[str] = []
-        tokens = 0
+        tokens, name_of = 0, self.names
         for draw in self.mix.draws(position, position.epoch + 1):
             if tokens >= _TOKENS_PER_BATCH:
                 yield self._batch(examples, names)
                 examples, names, tokens = [], [], 0
-            examples.append(self.gatherer.example(draw))
-            names.append(self.names[draw.dataset])
+            examples.append(gather(draw))
+            names.append(name_of[draw.dataset])
             tokens += len(examples[-1])
         yield self._batch(examples, names)
 
     def _batch(self, examples: list[Example], names: list[str]) -> pa.RecordBatch:
         columns = to_columns(examples)
-        return pa.record_batch({**{name: columns[name] for name in self.gatherer.columns}, "dataset": names})
+        return pa.record_batch({**{name: columns[name] for name in self.columns}, "dataset": names})
+
+
+def gather(draw: Draw) -> Example:
+    return Example.joined([draw.store[number] for number in draw.numbers.tolist()])
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """Makes sequences from datasets."""
+
+    settings: ProcessorConfig
+    """With `max_seq_length` filled in."""
+    encoding: dict[str, str]
+    names: list[str]
+    """Of all the config's datasets."""
+    packed: bool
+
+    def sequence(self, split: str, members: list[Opened]) -> ExampleSequence:
+        settings, trains = self.settings, split == "train"
+        weights = [weight for dataset in members if trains and (weight := dataset.config.sampling)]
+        repeats = [(trains and dataset.config.repeat) or 1 for dataset in members]
+        shuffles, unit = trains and settings.shuffle, settings.sampling_unit if weights else None
+        arrangement = Arrangement(
+            settings.seed if shuffles else None, settings.max_seq_length if settings.packing else None
+        )
+        mix = Mix(
+            [dataset.windows(split, arrangement, unit) for dataset in members],
+            weights or None,
+            repeats=repeats,
+            first_exhausted=settings.sampling_stopping_strategy == "first_exhausted",
+            in_turn=not shuffles,
+        )
+        shares = [weight / sum(mix.weights) for weight in mix.weights] if weights else repeats
+        columns = ["input_ids", "labels", *["seq_lengths"] * self.packed]
+        fingerprint = self._fingerprint(split, members, shares, unit)
+        return ExampleSequence(mix, fingerprint, columns, not trains, trains and settings.streaming)
+
+    def _fingerprint(self, split: str, members: list[Opened], shares: list[float], unit: str | None) -> Fingerprint:
+        fixed = self.settings.model_dump(include={"seed", "shuffle", "packing", "streaming", "max_seq_length"})
+        entries = [
+            Entry(name=dataset.config.name, share=share, digests=dataset.digests(split))
+            for dataset, share in zip(members, shares, strict=True)
+        ]
+        return Fingerprint(
+            settings={"split": split, **fixed},
+            encoding=self.encoding,
+            mixing=f"shares of {unit}, {self.settings.sampling_stopping_strategy}" if unit else "passes per epoch",
+            datasets=entries,
+            idle=[name for name in self.names if all(name != entry.name for entry in entries)],
+        )

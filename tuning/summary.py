@@ -1,15 +1,10 @@
-"""What came of a dataset's rows: as figures for a manifest, and as lines for the user."""
+"""A dataset's tally, as lines for the user."""
 
-from typing import Any
-
-import numpy as np
-
-from tuning.errors import listed
-from tuning.examples import Ints
+from tuning.errors import TuningError, listed
 from tuning.handlers.pipeline import TOO_LONG, WITHOUT_MARKER, WITHOUT_REPLY
-from tuning.handlers.shapes import Layout
 from tuning.log import log
-from tuning.store import StoreBuilder
+from tuning.spec.dataset import DataSetConfig
+from tuning.tally import Tally
 
 # A loss above this share of the rows, or of the trained tokens, is a warning.
 TOLERATED_LOSS = 0.01
@@ -21,82 +16,86 @@ _REMEDIES = {
 }
 
 
-def summarize(builder: StoreBuilder, layout: Layout, index: np.ndarray, examples: dict[str, Ints]) -> dict[str, Any]:
-    rows = {split: int(index["rows"][numbers].sum()) for split, numbers in examples.items()}
-    unused = int(index["rows"].sum()) - sum(rows.values())
-    losses = ("examples_cut", "tokens_cut", "examples_dropped", "trained_tokens_lost")
-    return {
-        "shape": layout.form.shape,
-        "columns": layout.all_columns(builder.column_names),
-        "rows": {"read": builder.counts["rows"], **rows, "unused": unused, "dropped": dict(builder.dropped)},
-        "tokens": int(index["length"][examples["train"]].sum()),
-        "trained_tokens": int(index["trained"][examples["train"]].sum()),
-        "masked": bool(index["masked"].any()),
-        "stop_tokens": sorted(builder.stops),
-        **{name: builder.counts[name] for name in losses},
-    }
-
-
-def announce(name: str, builder: StoreBuilder, layout: Layout, summary: dict[str, Any]) -> None:
-    used, rows = summary["columns"].values(), summary["rows"]
-    ignored = [column for column in builder.column_names if column not in used]
+def announce_layout(name: str, tally: Tally) -> None:
+    used, shape = tally.columns.values(), tally.layout.form.shape
+    ignored = [column for column in tally.column_names if column not in used]
     others = f" (ignoring {listed(ignored)})" if ignored else ""
-    log.info(f"{name}: shape {layout.form.shape}, from {listed(used)}{others}; training {_trains(builder, layout)}")
+    log.info(f"{name}: shape {shape}, from {listed(used)}{others}; training {_trains(tally)}")
+
+
+def announce_counts(name: str, tally: Tally, when: str = "") -> None:
+    rows, train, counts = tally.rows, tally.sides["train"], tally.counts
+    unused = f", {rows['unused']:,} unused" if rows["unused"] else ""
     log.info(
-        f"{name}: {rows['read']:,} rows read, {rows['train']:,} to train, {rows['validation']:,} held out; "
-        f"{summary['trained_tokens']:,} of {summary['tokens']:,} tokens trained; "
-        f"{len(builder.files) - builder.chunks_processed} of {len(builder.files)} chunks from the cache"
+        f"{name}: {rows['read']:,} rows read{when}, {rows['train']:,} to train, "
+        f"{rows['validation']:,} held out{unused}; {train['trained']:,} of {train['length']:,} tokens trained; "
+        f"{counts['chunks'] - counts['new_chunks']} of {counts['chunks']} chunks from the cache"
     )
-    if losses := describe_losses(builder):
-        (log.warning if _loses_much(builder) else log.info)(f"{name}: {losses}")
-    for caution in _cautions(builder, summary):
-        log.warning(f"{name}: {caution}")
+    if losses := _losses(tally):
+        (log.warning if _loses_much(tally) else log.info)(f"{name}: {losses}")
 
 
-def _trains(builder: StoreBuilder, layout: Layout) -> str:
-    options = builder.recipe.options
+def nothing_left(tally: Tally, of: str = "") -> TuningError:
+    return TuningError(f"no row{of} is left to use: {_losses(tally) or 'it has none.'}")
+
+
+def empty_side(side: str, sizes: str) -> TuningError:
+    remedy = {"validation": "Raise `validation`, or remove it.", "training": "Raise `train`, or lower `validation`."}
+    return TuningError(f"the split leaves {side} empty, given {sizes}. {remedy[side]}")
+
+
+def _trains(tally: Tally) -> str:
+    options, layout = tally.recipe.options, tally.layout
     if options.response_template:
         return f"what follows {options.response_template!r}"
     by_option = {"all": "every token", "last_assistant": layout.form.trains.replace("the replies", "the last reply")}
     return by_option.get(options.train_on, layout.form.trains)
 
 
-def describe_losses(builder: StoreBuilder) -> str:
+def _losses(tally: Tally) -> str:
     """With remedies, if much is lost."""
-    counts, lost = builder.counts, builder.counts["trained_tokens_lost"]
-    losses = [f"{count:,} of {counts['rows']:,} rows dropped {reason}" for reason, count in builder.dropped.items()]
+    counts, lost = tally.counts, tally.counts["trained_tokens_lost"]
+    losses = [f"{count:,} of {counts['rows']:,} rows dropped {reason}" for reason, count in tally.dropped.items()]
     if counts["examples_dropped"]:
         losses.append(f"{counts['examples_dropped']:,} examples or pieces dropped from rows that were kept")
     if counts["examples_cut"]:
         losses.append(f"{counts['examples_cut']:,} examples truncated, losing {counts['tokens_cut']:,} tokens")
     if lost:
-        whole = lost + builder.trained_tokens
-        losses.append(f"{lost:,} of {whole:,} trained tokens lost, with max_seq_length {builder.recipe.max_seq_length}")
-    reasons = [*builder.dropped, *[TOO_LONG] * bool(lost)] if _loses_much(builder) else []
+        whole = lost + tally.counts["all_trained_tokens"]
+        losses.append(f"{lost:,} of {whole:,} trained tokens lost, with max_seq_length {tally.recipe.max_seq_length}")
+    reasons = [*tally.dropped, *[TOO_LONG] * bool(lost)] if _loses_much(tally) else []
     remedies = dict.fromkeys(
         _REMEDIES.get(reason, "Check that the handler is meant to drop so many.") for reason in reasons
     )
     return " ".join([f"{'; '.join(losses)}.", *remedies]) if losses else ""
 
 
-def _loses_much(builder: StoreBuilder) -> bool:
-    lost = builder.counts["trained_tokens_lost"]
-    many_rows = builder.dropped.total() > TOLERATED_LOSS * builder.counts["rows"]
-    return many_rows or lost > TOLERATED_LOSS * (lost + builder.trained_tokens)
+def _loses_much(tally: Tally) -> bool:
+    lost = tally.counts["trained_tokens_lost"]
+    many_rows = tally.dropped.total() > TOLERATED_LOSS * tally.counts["rows"]
+    return many_rows or lost > TOLERATED_LOSS * (lost + tally.counts["all_trained_tokens"])
 
 
-def _cautions(builder: StoreBuilder, summary: dict[str, Any]) -> list[str]:
-    recipe, cautions = builder.recipe, []
-    if unused := summary["rows"]["unused"]:
+def find_cautions(config: DataSetConfig, tally: Tally) -> list[str]:
+    """Once all rows are counted."""
+    cautions = []
+    if (unused := tally.rows["unused"]) and not config.max_rows:
         cautions.append(f"{unused:,} rows are unused, as its `split` or `sampling` says")
-    if any(step.name == "apply_tokenizer_chat_template" for step in recipe.steps) and not summary["masked"]:
+    if config.trains and tally.rows["train"] < (config.max_rows or 0):
+        cautions.append(f"it has only {tally.rows['train']:,} rows to train, fewer than its `max_rows`")
+    return cautions + find_label_cautions(tally)
+
+
+def find_label_cautions(tally: Tally) -> list[str]:
+    recipe, cautions = tally.recipe, []
+    if any(step.name == "apply_tokenizer_chat_template" for step in recipe.steps) and not tally.masked:
         cautions.append(
             "apply_tokenizer_chat_template gives plain text, so user turns are trained too. "
             "To train only the replies, remove that handler, or set `response_template`."
         )
-    is_chat = summary["shape"] in ("chat", "instruction")
-    if is_chat and not summary["stop_tokens"]:
+    is_chat = tally.layout.form.shape in ("chat", "instruction")
+    if is_chat and not tally.stops:
         cautions.append("no reply ends in a trained stop token, so the model won't learn to stop. Check the template")
     source = str(recipe.encoder.tokenizer.chat_template)
-    unread = {name for name in recipe.options.chat_template_kwargs if is_chat and name not in source} | builder.unread
+    unread = {name for name in recipe.options.chat_template_kwargs if is_chat and name not in source} | tally.unread
     return cautions + [f"the chat template doesn't read {name!r}, so the model won't see it" for name in sorted(unread)]

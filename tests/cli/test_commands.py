@@ -82,7 +82,7 @@ def test_schema(tuning):
 
 def test_each_listed_preset_prints_as_a_config(tuning):
     names = [line.split()[0] for line in tuning("presets")[1].splitlines()]
-    assert len(names) == 6
+    assert len(names) == 7
     for name in names:
         assert DataConfig.from_file(write("c.yaml", tuning("presets", name)[1])).datasets[0].shape == name
 

@@ -1,6 +1,6 @@
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -10,31 +10,39 @@ from tuning.order.mix import Mix
 from tuning.order.packing import pack
 from tuning.order.shuffle import permutation
 from tuning.order.split import split_examples
-from tuning.order.windows import PreparedWindows, Window
+from tuning.order.windows import Arrangement, Members, PreparedWindows
 from tuning.spec.dataset import Split
 
 
-def prepared(size, key=0, pack_length=None):
-    numbers = np.arange(size)
-    return PreparedWindows(numbers, 2 + numbers % 7, np.ones(size, np.uint8), pack_length, (42, key))
+def members(numbers):
+    return Members(None, numbers, 2 + numbers % 7, np.ones(len(numbers), np.uint8))
+
+
+def prepared(size, pack_length=None):
+    return PreparedWindows(members(np.arange(size)), Arrangement(42, pack_length))
 
 
 @dataclass
 class ThreeWindows:
     """A dataset of 12 examples that is shuffled four at a time."""
 
-    per_pass, cost = 3, 12
+    cost = 12
 
     def __post_init__(self):
         self.built = []
 
-    def window(self, pass_, index):
+    def window(self, key, pass_, start):
+        [index] = start or [0]
         self.built.append((pass_, index))
-        return Window(4 * index + permutation(4, pass_, index), np.arange(5), np.ones(4, int))
+        window = Arrangement(42, None).window(members(4 * index + np.arange(4)), key, pass_, index)
+        return replace(window, following=(index + 1,) if index < 2 else None, span=(index / 3, (index + 1) / 3))
+
+    def expect(self, key, pass_, start):
+        pass
 
 
 def plain(draws):
-    return [(draw.dataset, draw.examples.tolist()) for draw in draws]
+    return [(draw.dataset, draw.numbers.tolist()) for draw in draws]
 
 
 def epochs(mix, count):
@@ -43,10 +51,11 @@ def epochs(mix, count):
 
 
 def random_mix(rng):
-    datasets = [prepared(rng.randint(1, 30), key, rng.choice([None, 16])) for key in range(rng.randint(1, 3))]
+    datasets = [prepared(rng.randint(1, 30), rng.choice([None, 16])) for _ in range(rng.randint(1, 3))]
     datasets += [ThreeWindows()] * rng.randint(0, 1)
     weights = rng.choice([None, [rng.randint(1, 9) for _ in datasets]])
-    return Mix(datasets, weights, first_exhausted=rng.random() < 0.5, in_turn=rng.random() < 0.3)
+    repeats = [rng.choice([1, 1, 2, 0.5, 1.3]) for _ in datasets]
+    return Mix(datasets, weights, repeats=repeats, first_exhausted=rng.random() < 0.5, in_turn=rng.random() < 0.3)
 
 
 def test_the_shuffle_is_pinned_because_saved_cursors_depend_on_it():
@@ -57,7 +66,7 @@ def test_the_shuffle_is_pinned_because_saved_cursors_depend_on_it():
 def test_shares_hold_to_within_one_row_at_every_draw(seed):
     rng = random.Random(seed)
     weights = [rng.choice([1, 1, 2, 7, 90]) for _ in range(rng.randint(2, 11))]
-    mix = Mix([prepared(rng.randint(1, 50), key) for key in range(len(weights))], weights)
+    mix = Mix([prepared(rng.randint(1, 50)) for _ in weights], weights)
     position, counts = mix.start(), np.zeros(len(weights))
     for drawn in range(1, 500):
         counts[mix.draw(position).dataset] += 1
@@ -65,7 +74,7 @@ def test_shares_hold_to_within_one_row_at_every_draw(seed):
 
 
 def test_with_packing_the_weights_still_count_rows():
-    mix = Mix([prepared(500, 0, 16), prepared(500, 1, 64)], [0.7, 0.3])
+    mix = Mix([prepared(500, 16), prepared(500, 64)], [0.7, 0.3])
     rows, largest = [0, 0], 0
     for dataset, examples in epochs(mix, 1)[0]:
         rows[dataset] += len(examples)
@@ -74,20 +83,20 @@ def test_with_packing_the_weights_still_count_rows():
 
 
 def test_the_scale_of_weights_doesnt_matter():
-    datasets = [prepared(20, key) for key in range(3)]
+    datasets = [prepared(20) for _ in range(3)]
     assert epochs(Mix(datasets, [0.6, 0.3, 0.1]), 2) == epochs(Mix(datasets, [6, 3, 1]), 2)
 
 
 @pytest.mark.parametrize(("first_exhausted", "counts"), [(False, (30, 30)), (True, (10, 9))])
 def test_an_epoch_waits_for_all_datasets_or_for_the_first(first_exhausted, counts):
-    runs = epochs(Mix([prepared(10), prepared(30, 1)], [1, 1], first_exhausted=first_exhausted), 4)
+    runs = epochs(Mix([prepared(10), prepared(30)], [1, 1], first_exhausted=first_exhausted), 4)
     assert tuple(sum(dataset == index for dataset, _ in runs[0]) for index in (0, 1)) == counts
     large = [example for run in runs for dataset, [example] in run if dataset == 1]
     assert sorted(large[:30]) == list(range(30))
 
 
 def test_without_weights_each_epoch_has_each_example_once_evenly_spread():
-    first, second = epochs(Mix([prepared(30), prepared(10, 1)]), 2)
+    first, second = epochs(Mix([prepared(30), prepared(10)]), 2)
     assert first != second
     for run in (first, second):
         assert sorted(run) == [(0, [n]) for n in range(30)] + [(1, [n]) for n in range(10)]

@@ -27,6 +27,8 @@ for keys in ({"validation_split_name": "test"}, {"revision": "v1"}, {"data_paths
         print([row["text"] for source in sources for chunk in source.chunks() for _, row in chunk.rows()])
     except TuningError as error:
         print(str(error).partition(":")[0])
+source, _ = find_sources(DataSetConfig(data_paths=["someone/notes"]), streaming=True)
+print([row["text"] for chunk in source.chunks() for _, row in chunk.rows()])
 """
 
 
@@ -74,4 +76,4 @@ def test_a_hub_id_is_read_by_split_and_revision(hub, tmp_path):
     env = {**os.environ, "HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     done = subprocess.run([sys.executable, "-c", READER], env=env, capture_output=True, text=True, check=False)
     missing = "someone/nothing is no local path, and can't be loaded from the Hub"
-    assert done.stdout.splitlines() == ["['new', 'held']", "['old']", missing], done.stderr
+    assert done.stdout.splitlines() == ["['new', 'held']", "['old']", missing, "['new']"], done.stderr

@@ -1,6 +1,9 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import os
 import random
 from pathlib import Path
@@ -12,7 +15,7 @@ import pytest
 
 from tests.support import write, write_jsonl
 from tuning import DataSetConfig, TuningError
-from tuning.sources import chunk, loaded
+from tuning.sources import chunk
 from tuning.sources.dataset import find_sources
 
 ROWS = [{"a": "007", "b": 'x, "y"\nz\u2028é'}, {"a": "NA", "b": "1e5"}, {"a": "null", "b": "2024-01-02"}]
@@ -48,12 +51,27 @@ def as_arrow(name, rows, opener):
     return name
 
 
+COMPRESSORS = {
+    "d.jsonl.gz": gzip.compress,
+    "d.jsonl.bz2": bz2.compress,
+    "d.jsonl.xz": lzma.compress,
+    "d.jsonl.zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "gzip named.jsonl": gzip.compress,
+}
 WRITERS = {
     "jsonl": lambda rows: write_jsonl("d.jsonl", rows),
     "jsonl named json": lambda rows: write_jsonl("d.JSON", rows),
     "jsonl from Windows": lambda rows: write(
         "d.jsonl", "\ufeff" + "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in rows)
     ),
+    **{
+        name: lambda rows, name=name, compress=compress: write(
+            name, compress(Path(write_jsonl("d", rows)).read_bytes())
+        )
+        for name, compress in COMPRESSORS.items()
+    },
+    "gzipped tsv": lambda rows: write("d.TSV.GZ", gzip.compress(Path(as_table("d", rows, "\t")).read_bytes())),
+    "old Mac line ends": lambda rows: write("d.jsonl", "\r".join(map(json.dumps, rows))),
     "array": lambda rows: write("d.json", json.dumps(rows, indent=2)),
     "array named jsonl": lambda rows: write("d.jsonl", json.dumps(rows)),
     "indented objects": lambda rows: write("d.json", "\n".join(json.dumps(row, indent=1) for row in rows)),
@@ -69,7 +87,6 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format_gives_the_rows_as_written_wherever_chunks_end(name, monkeypatch):
     monkeypatch.setattr(chunk, "CHUNK_BYTES", 300)
-    monkeypatch.setattr(loaded, "CHUNK_BYTES", 300)
     rng = random.Random(0)
     rows = ROWS + [{"a": str(n), "b": "".join(rng.choices('ab ,;\t"\n[]{}語', k=30))} for n in range(100)]
     path = WRITERS[name](rows)
@@ -238,3 +255,21 @@ def test_parquet_with_no_rows_is_empty():
 def test_keys_for_repositories_are_refused_on_plain_files():
     with pytest.raises(TuningError, match="these are plain files"):
         read(write_jsonl("a.jsonl", ROWS), revision="v1")
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 11, 12, 13, 50])
+def test_parts_read_in_any_order_give_each_line_once_with_its_number(monkeypatch, size):
+    monkeypatch.setattr(chunk, "CHUNK_BYTES", size)
+    lines = ["\ufeffone", "", "é" * 20, "\ufeffkept", "two\r", "x", "", "last"]
+    source, _ = find_sources(DataSetConfig(data_paths=[write("a.txt", "\n".join(lines))]))
+    pieces = [[(str(p), row["text"]) for c in part.chunks() for p, row in c.rows()] for part in source.parts[::-1]]
+    texts = {1: "one", 3: "é" * 20, 4: "\ufeffkept", 5: "two", 6: "x", 8: "last"}
+    assert [row for piece in pieces[::-1] for row in piece] == [(f"a.txt, line {n}", text) for n, text in texts.items()]
+    assert len(pieces) > 1
+
+
+@pytest.mark.parametrize("name", COMPRESSORS)
+def test_a_compressed_file_that_was_cut_short_is_an_error(name):
+    data = COMPRESSORS[name](Path(write_jsonl("d", [{"a": n} for n in range(5000)])).read_bytes())
+    with pytest.raises(TuningError, match="can't decompress"):
+        read(write(name, data[:-20]))

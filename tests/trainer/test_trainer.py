@@ -6,28 +6,16 @@ import pytest
 import torch
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from trl import SFTTrainer
 
-from tests.support import numbered, numbers, sums, write, write_jsonl
+from tests.support import config, history, numbered, numbers, sums, write, write_jsonl
 from tuning import StatefulSFTTrainer, TuningError
 from tuning.export.write import write_export
 from tuning.trainer.stopping import add_stop_tokens
 
 
-def config(output_dir="out", **options):
-    usual = {"per_device_train_batch_size": 2, "learning_rate": 1e-2, "logging_steps": 1, "save_strategy": "no"}
-    return SFTConfig(output_dir, use_cpu=True, bf16=False, disable_tqdm=True, **usual | options)
-
-
-def history(trainer):
-    """The log, without what depends on the clock or on the length of this run."""
-    timed = ("runtime", "per_second", "preparation_time")
-    entries = [entry for entry in trainer.state.log_history if "train_loss" not in entry]
-    return [{key: value for key, value in entry.items() if not key.endswith(timed)} for entry in entries]
-
-
 def loss_per_token(model, batches):
-    pairs = [(model(**batch).loss.item(), (batch["labels"] != -100).sum().item()) for batch in batches]
+    pairs = [(model(**batch).loss.item(), (batch["labels"][:, 1:] != -100).sum().item()) for batch in batches]
     return sum(loss * count for loss, count in pairs) / sum(count for _, count in pairs)
 
 
@@ -40,16 +28,6 @@ class Recorder:
     def __call__(self, examples):
         self.rows += numbers(examples)
         return self.collate(examples)
-
-
-@pytest.fixture
-def train(tiny_model):
-    def run(data, args, resume=None, **keywords):
-        trainer = StatefulSFTTrainer(tiny_model, args, data, **keywords)
-        trainer.train(resume_from_checkpoint=resume)
-        return trainer
-
-    return run
 
 
 @pytest.fixture
@@ -286,3 +264,52 @@ def test_a_closing_that_is_no_token_becomes_a_stop_string(processor, gpt2, smol,
     )
     assert (generation.eos_token_id, generation.stop_strings) == (gpt2.eos_token_id, ["<|im_end|>"])
     assert "no single token" in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{}, {"packing": True, "max_seq_length": 150}, {"streaming": True}])
+def test_each_dataset_has_its_own_validation_loss_per_trained_token(processor, tiny_model, settings):
+    files = {"sums": write_jsonl("sums.jsonl", sums(5)), "ids": numbered("ids.jsonl", 7)}
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    expected = {
+        f"eval_{name}_loss": loss_per_token(model, processor(path).dataloader(1)) for name, path in files.items()
+    }
+    expected["eval_loss"] = loss_per_token(model, processor(*files.values()).dataloader(1))
+    held = [{"data_paths": [path], "split": {"validation": 1}} for path in files.values()]
+    data = processor(numbered("a.jsonl", 2), *held, **settings)
+    metrics = StatefulSFTTrainer(model, config(max_steps=1, per_device_eval_batch_size=3), data).evaluate()
+    assert {key: value for key, value in metrics.items() if key.endswith("loss")} == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_log_has_the_tokens_and_passes_of_each_dataset(train, processor, streaming):
+    files = [write_jsonl(f"{n}.jsonl", [{"input_ids": [row] * n} for row in range(n)]) for n in (4, 10)]
+    data = processor(*({"data_paths": [path], "sampling": 1} for path in files), streaming=streaming)
+    last = history(train(data, config(max_steps=3, gradient_accumulation_steps=2)))[-1]
+    assert {key: value for key, value in last.items() if "/" in key} == {
+        "tokens/4": 24,
+        "tokens/10": 60,
+        "passes/4": 1.5,
+        "passes/10": 0.6,
+    }
+    assert last["num_tokens"] == 84
+
+
+def test_a_stream_needs_max_steps_and_resumes_exactly(train, processor, small_windows):
+    data = processor({"data_paths": [write_jsonl("a.jsonl", sums(20))], "split": {"validation": 3}}, streaming=True)
+    with pytest.raises(TuningError, match=r"a stream has no known length.*Set max_steps"):
+        train(data, config())
+    options = {"max_steps": 6, "gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    options |= {"eval_strategy": "epoch"}
+    whole = train(data, config(**options))
+    assert [entry["step"] for entry in history(whole) if "eval_a_loss" in entry] == [5, 6]
+    assert history(train(data, config("again", **options), "out/checkpoint-2")) == history(whole)
+
+
+def test_ways_to_share_a_batch_between_ranks_are_refused(processor, tiny_model):
+    data = processor(numbered("a.jsonl", 2))
+    with pytest.raises(TuningError, match="split_batches isn't supported"):
+        StatefulSFTTrainer(tiny_model, config(accelerator_config={"split_batches": True}), data)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    trainer = type("Parallel", (StatefulSFTTrainer,), {"get_cp_size": lambda self: 2})
+    with pytest.raises(TuningError, match="parallelism aren't supported"):
+        trainer(model, config(), data)

@@ -10,7 +10,8 @@ from typer import Argument, Option
 
 from tuning.cli.flags import DataFlags, Model, open_data, with_data_flags
 from tuning.errors import TuningError, file_errors
-from tuning.log import log
+from tuning.experimental import check_type
+from tuning.log import SPEAKS, log
 from tuning.spec.config import PRESETS, DataConfig, preset_text
 
 app = typer.Typer(
@@ -52,7 +53,9 @@ def train(context: typer.Context, model: Model, flags: DataFlags) -> None:
 
     own_flags = [flag for parameter in context.command.params for flag in parameter.opts]
     given = parse_trl_flags(context.args, own_flags) | ({} if flags.seed is None else {"seed": flags.seed})
-    print(f"Saved the model to {run_training(config, model, given)}")
+    folder = run_training(config, model, given)
+    if SPEAKS:
+        print(f"Saved the model to {folder}")
 
 
 @app.command()
@@ -63,6 +66,7 @@ def validate(flags: DataFlags, file: Annotated[str | None, Argument(help="The sa
     from tuning.sources.dataset import find_sources
 
     config = replace(flags, data_config=file or flags.data_config).config()
+    check_type(config.dataprocessor.type)
     config.dataprocessor.read_chat_template()
     for index, dataset in enumerate(config.datasets):
         bind_steps(config, index)

@@ -16,7 +16,7 @@ from tuning.spec.config import DataConfig
 if TYPE_CHECKING:
     from tuning.processor import DataProcessor
 
-_SWITCHES = ("packing", "shuffle")
+_SWITCHES = ("packing", "shuffle", "streaming")
 # Given twice, in either spelling, the first would be dropped without a word.
 _ONCE = (("--data-config", "--data-config-path"), ("--data-path", "--training-data-path"), ("--data-config-data-path",))
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -41,6 +41,8 @@ class DataFlags:
     ] = None
     packing: Annotated[bool | None, Option("--packing/--no-packing", help="Join examples into packs.")] = None
     shuffle: Annotated[bool | None, Option("--shuffle/--no-shuffle", help="Shuffle each pass.")] = None
+    streaming: Annotated[bool | None, Option("--streaming/--no-streaming", help="Tokenize as data is needed.")] = None
+    sampling_unit: Annotated[str | None, Option(help="What weights count: rows, tokens or trained_tokens.")] = None
     sampling_stopping_strategy: Annotated[str | None, Option(help="all_exhausted or first_exhausted.")] = None
     seed: Annotated[int | None, Option(help="Of the split and the order, and of the model in training.")] = None
     data_seed: Annotated[int | None, Option(help="Of the split and the order alone.")] = None

@@ -82,6 +82,11 @@ class Export:
                 f"{self.folder} was made with a tokenizer that has other ids. "
                 f"Use a model with the tokenizer in {self.folder / 'tokenizer'}, or prepare the data again."
             )
+        if settings.streaming:
+            raise TuningError(
+                f"{self.folder} is an export, whose order is given, so it can't be streamed. Leave `streaming` out, or "
+                f"name {self.folder / FOLDERS['train']} to stream its examples as rows."
+            )
         given = settings.model_dump(include=EXPORTED_SETTINGS - {"seed"})  # Another seed only shuffles later epochs.
         for key, value in (given | {"chat_template": settings.read_chat_template()}).items():
             if value not in (None, exported := getattr(self.manifest, key)):

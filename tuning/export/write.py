@@ -86,7 +86,7 @@ def _write(data: DataProcessor, sequences: dict[str, ExampleSequence], stage: Pa
         stop_tokens=data.stop_tokens,
         epochs=sizes["train"],
         shards=shards,
-        datasets={dataset.config.name: dataset.summary for dataset in data.prepared.values()},
+        datasets={dataset.config.name: dataset.tally.summary() for dataset in data.opened},
     )
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import threading
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,6 +55,8 @@ class Encoder:
         self.date = date
         self.template_origin = template_origin
         """Where the chat template is from, for messages."""
+        self.lock = threading.Lock()
+        """Streams work in threads of their own, and a tokenizer takes one call at a time."""
         self._maskers: dict[str, Masker] = {}
 
     def encode(self, documents: Sequence[Document]) -> list[Example]:
@@ -114,18 +117,26 @@ class Encoder:
     @cached_property
     def vocabulary_digest(self) -> str:
         """Equal for two tokenizers that give the same tokens the same ids."""
-        return xxhash.xxh3_128_hexdigest(json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode())
+        vocabulary = self.tokenizer.get_vocab()
+        tokens, ids = list(vocabulary), np.fromiter(vocabulary.values(), "<i4")
+        order = np.argsort(ids)
+        return xxhash.xxh3_128_hexdigest(
+            ids[order].tobytes() + "\0".join([tokens[at] for at in order.tolist()]).encode()
+        )
+
+    @cached_property
+    def template_digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(json.dumps(self.tokenizer.chat_template, sort_keys=True).encode())
 
     @cached_property
     def digest(self) -> str:
         """Of all that could change an id."""
         tokenizer = self.tokenizer
-        backend = json.loads(tokenizer.backend_tokenizer.to_str())
-        # Each call to the tokenizer sets these two afresh.
-        del backend["padding"], backend["truncation"]
+        # What stands before is padding and truncation, which each call to the tokenizer sets afresh.
+        backend = tokenizer.backend_tokenizer.to_str().partition('"added_tokens"')[2]
         settings = [type(tokenizer).__name__, tokenizer.split_special_tokens, tokenizer.model_max_length]
-        parts = [backend, settings, self.special_tokens, tokenizer.chat_template, self.date.isoformat()]
-        return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+        parts = [settings, self.special_tokens, tokenizer.chat_template, self.date.isoformat()]
+        return xxhash.xxh3_128_hexdigest((backend + json.dumps(parts)).encode())
 
 
 def _touch(offsets: list[Span], spans: Sequence[Span]) -> "np.ndarray[tuple[int], np.dtype[np.bool]]":

@@ -92,7 +92,7 @@ def _handle(place: Place, raw: Row, recipe: Recipe, context: Context) -> _Handle
     context.counts["rows"] += 1
     supplies = {"tokenizer": recipe.encoder.tokenizer, "context": context}
     with located(place):
-        group, rows = _hash(cell(raw, recipe.group_by) if recipe.group_by else raw), [raw]
+        group, rows = group_of(raw, recipe.group_by), [raw]
         for step in recipe.steps:
             rows = [result for row in rows for result in step(row, supplies)]
             if not rows:
@@ -101,7 +101,8 @@ def _handle(place: Place, raw: Row, recipe: Recipe, context: Context) -> _Handle
     return _Handled(place, group, rows)
 
 
-def _hash(value: object) -> int:
+def group_of(raw: Row, group_by: str | None) -> int:
+    value = cell(raw, group_by) if group_by else raw
     return xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 

@@ -56,7 +56,7 @@ def handler(function: Function) -> Function:
 def find_handler(name: str) -> Handler:
     _load_built_ins()
     if name not in _HANDLERS:
-        _load_entry_points()
+        load_entry_points()
     if name not in _HANDLERS:
         raise TuningError(f"{unknown('handler', name, _HANDLERS)} To register your own, pass its file to --plugin.")
     return _HANDLERS[name]
@@ -94,6 +94,6 @@ def _load_built_ins() -> None:
 
 
 @cache
-def _load_entry_points() -> None:
+def load_entry_points() -> None:
     for entry in importlib.metadata.entry_points(group="tuning.plugins"):
         load_plugin(entry.module)

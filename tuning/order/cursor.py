@@ -1,36 +1,22 @@
 """A loader's whole state: a position, and a fingerprint of the sequence that it is a position in."""
 
+import itertools
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from pydantic import BaseModel
 
 from tuning.errors import TuningError
-from tuning.order.mix import Position
+from tuning.log import log
+from tuning.order.fingerprint import Entry, Fingerprint
+from tuning.order.mix import Mix
+from tuning.order.position import Position, Standing
 
 VERSION = 1
 
 _REMEDY = "Resume with the data and settings that it was saved with, or start the data over (--ignore-data-skip)."
-
-
-class Fingerprint(BaseModel):
-    """Of contents, never of paths or times, so that data that was moved still resumes."""
-
-    settings: dict[str, Any]
-    datasets: list[tuple[str, str]]
-    """Each dataset's name, which serves only in messages, and a digest of its examples."""
-
-    def changes_since(self, saved: "Fingerprint") -> list[str]:
-        old, new = saved.settings, self.settings
-        changes = [f"{key} was {old.get(key)} and is {value}" for key, value in new.items() if old.get(key) != value]
-        if len(saved.datasets) != len(self.datasets):
-            return [*changes, f"the datasets were {list(dict(saved.datasets))} and are {list(dict(self.datasets))}"]
-        changed = [name for (name, now), (_, then) in zip(self.datasets, saved.datasets, strict=True) if now != then]
-        return changes or [
-            f"the examples of {name!r} differ, through its data, handlers or split, the tokenizer or the template"
-            for name in changed
-        ]
 
 
 class Cursor(BaseModel):
@@ -39,21 +25,60 @@ class Cursor(BaseModel):
     position: Position
     first_epoch: int = 0
     """The epoch from which the loader's current iteration counts its `epochs`."""
+    resting: list[tuple[Entry, Standing]] = []
+    """Datasets whose weight went to 0, in case they come back."""
 
     def to_state(self) -> dict[str, str]:
         # One string, because torch.distributed.checkpoint needs the same keys at load as at save.
         return {"cursor": self.model_dump_json()}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any], fingerprint: Fingerprint) -> Self:
-        """Refuses a state that is a position in another sequence than that of `fingerprint`."""
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
         try:
             values = json.loads(state["cursor"])
             if values["version"] > VERSION:
                 raise TuningError(f"the cursor has format version {values['version']}. Upgrade tuning to resume it.")
-            cursor = cls.model_validate(values)
+            return cls.model_validate(values)
         except (KeyError, TypeError, ValueError) as error:
             raise TuningError(f"expected what a loader's state_dict() gave; found {state!r:.80}.") from error
-        if changes := fingerprint.changes_since(cursor.fingerprint):
-            raise TuningError(f"can't resume from this cursor: {'; '.join(changes)}. {_REMEDY}")
-        return cursor
+
+    def carried_to(self, fingerprint: Fingerprint, mix: Mix) -> "Cursor":
+        """The same point in a sequence that may be mixed otherwise. One that differs in more is refused."""
+        saved = [*zip(self.fingerprint.datasets, self.position.datasets, strict=True), *self.resting]
+        entries = [entry for entry, _ in saved]
+        matches = fingerprint.matches(entries)
+        _refuse(fingerprint.changed_settings(self.fingerprint))
+        _refuse(
+            fingerprint.changed_datasets(entries, matches) + fingerprint.missing(self.fingerprint.datasets, matches)
+        )
+        keys = itertools.count(max(standing.key for _, standing in saved) + 1)
+        standings = [
+            saved[matches[at]][1] if at in matches else Standing(next(keys)) for at in range(len(mix.datasets))
+        ]
+        stale = [entry.name for at, entry in enumerate(fingerprint.datasets) if mix.is_stale(at, standings[at])]
+        _refuse([f"the examples of {name!r} differ where it stood, through its data or handlers" for name in stale])
+        position = replace(self.position, datasets=standings)
+        if _shares(fingerprint, position) != _shares(self.fingerprint, self.position):
+            _announce(self.fingerprint, fingerprint)
+            position.level_clocks()
+            mix.end_epoch_if_due(position)
+        left = (pair for at, pair in enumerate(saved) if at not in matches.values())
+        resting = [(entry, replace(standing, epoch_passes=0, epoch_cost=0)) for entry, standing in left]
+        return Cursor(fingerprint=fingerprint, position=position, first_epoch=self.first_epoch, resting=resting)
+
+
+def _refuse(changes: list[str]) -> None:
+    if changes:
+        raise TuningError(f"can't resume from this cursor: {'; '.join(changes)}. {_REMEDY}")
+
+
+def _shares(fingerprint: Fingerprint, position: Position) -> object:
+    pairs = zip(position.datasets, fingerprint.datasets, strict=True)
+    return fingerprint.mixing, {standing.key: entry.share for standing, entry in pairs}
+
+
+def _announce(old: Fingerprint, new: Fingerprint) -> None:
+    log.warning(
+        f"the mix has changed from {old.describe_mix()} to {new.describe_mix()}. "
+        "Each dataset goes on from where it stood, and one that was added starts at its beginning"
+    )

@@ -2,81 +2,88 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
 from tuning.examples import Ints
-from tuning.order.windows import Window, Windows
+from tuning.order.position import Position, Standing
+from tuning.order.windows import Examples, Window, Windows
+
+# An estimate of progress stays below the whole until the end is seen.
+ALMOST = 0.999
 
 
 class Draw(NamedTuple):
     dataset: int
-    examples: Ints
+    store: Examples
+    numbers: Ints
 
 
-@dataclass
-class Standing:
-    """Where one dataset stands."""
+class _Quota(NamedTuple):
+    """A dataset is exhausted once it has given either in the epoch."""
 
-    passes: int = 0
-    window: int = 0
-    offset: int = 0
-    clock: int = 0
-    """The cost of all its draws so far."""
-    exhausted: bool = False
-    """Whether it has ended a pass in this epoch."""
-
-
-@dataclass
-class Position:
-    """A point in the sequence. Nothing else is needed to go on from it."""
-
-    datasets: list[Standing]
-    drawn: int = 0
-    epoch: int = 0
-    epoch_start: int = 0
-    """What `drawn` was when the epoch began."""
-
-    def copy(self) -> "Position":
-        return replace(self, datasets=[replace(standing) for standing in self.datasets])
+    passes: float = math.inf
+    cost: float = math.inf
 
 
 class Mix:
-    """With `weights`, shares hold at every draw. Without, an epoch has each example once: spread evenly or in turn."""
+    """With `weights`, shares hold at every draw.
+
+    Without, an epoch has each dataset once, or as often as `repeats` says: spread evenly, or in turn.
+    """
 
     def __init__(
         self,
         datasets: Sequence[Windows],
         weights: Sequence[float] | None = None,
         *,
+        repeats: Sequence[float] | None = None,
         first_exhausted: bool = False,
         in_turn: bool = False,
     ) -> None:
         self.datasets = datasets
-        self.weights = _whole_numbers(weights or [dataset.cost for dataset in datasets])
         self._weighted = weights is not None
         self._first_exhausted = first_exhausted and self._weighted
         self._in_turn = in_turn and not self._weighted
+        if weights is None:
+            times = [Fraction(str(repeat)) for repeat in repeats or [1] * len(datasets)]
+            self.weights = [math.ceil(repeat * dataset.cost) for repeat, dataset in zip(times, datasets, strict=True)]
+            pairs = zip(times, self.weights, strict=True)
+            self._quotas = [_Quota(cost=cost) if repeat % 1 else _Quota(passes=int(repeat)) for repeat, cost in pairs]
+        else:
+            self.weights, self._quotas = _whole_numbers(weights), [_Quota(passes=1)] * len(datasets)
         self._windows = [lru_cache(maxsize=2)(dataset.window) for dataset in datasets]
 
     def start(self) -> Position:
-        return Position([Standing() for _ in self.datasets])
+        return Position([Standing(key) for key in range(len(self.datasets))])
 
     def draw(self, position: Position) -> Draw:
         """The next draw. It advances `position`."""
         index = self._choose(position) if len(self.datasets) > 1 else 0
         standing = position.datasets[index]
-        window = self._window(index, standing)
-        examples = window[standing.offset]
+        window = self.window(index, standing)
+        draw = Draw(index, window.store, window[standing.offset])
+        self.datasets[index].expect(standing.key, standing.passes + (not window.following), window.following or ())
         self._advance(position, index, window)
-        return Draw(index, examples)
+        return draw
 
     def draws(self, position: Position, epoch: int) -> Iterator[Draw]:
         """Those up to the start of `epoch`. They advance `position`."""
         while position.epoch < epoch:
             yield self.draw(position)
+
+    def window(self, index: int, standing: Standing) -> Window:
+        window = self._find_window(index, standing)
+        assert window, "a position never rests past the last window"
+        return window
+
+    def is_stale(self, index: int, standing: Standing) -> bool:
+        """Whether the window at a saved standing is no more what it was."""
+        if not standing.digest and not standing.window:
+            return False
+        window = self._find_window(index, standing)
+        return window is None or standing.digest not in ("", window.digest)
 
     def end_of(self, epochs: float, position: Position) -> int:
         """What `drawn` will be after `epochs` in all, going on from `position`. At least what it is now."""
@@ -90,63 +97,80 @@ class Mix:
 
     def progress(self, position: Position) -> float:
         """In epochs. The fraction is an estimate, since the length of a mixed epoch takes a walk through it."""
-        shares = [self._share_of_pass(index, standing) for index, standing in enumerate(position.datasets)]
         if position.drawn == position.epoch_start:
             return float(position.epoch)
+        shares = [self._share_of_quota(index, standing) for index, standing in enumerate(position.datasets)]
         if self._weighted:
             return position.epoch + (max(shares) if self._first_exhausted else min(shares))
         return position.epoch + sum(map(math.prod, zip(shares, self.weights, strict=True))) / sum(self.weights)
+
+    def end_epoch_if_due(self, position: Position) -> None:
+        exhausted = (self._is_exhausted(index, standing) for index, standing in enumerate(position.datasets))
+        if any(exhausted) if self._first_exhausted else all(exhausted):
+            position.epoch, position.epoch_start = position.epoch + 1, position.drawn
+            for standing in position.datasets:
+                standing.epoch_passes = standing.epoch_cost = 0
+            if not self._weighted:
+                position.level_clocks()
 
     def _choose(self, position: Position) -> int:
         """Of the datasets that aren't ahead of their share, the one whose clock will be lowest after its draw.
 
         The lowest clock alone would let many small datasets together put a large one several draws behind.
         """
-        open_ = [index for index, standing in enumerate(position.datasets) if self._weighted or not standing.exhausted]
+        standings = position.datasets
+        open_ = [i for i, standing in enumerate(standings) if self._weighted or not self._is_exhausted(i, standing)]
         if self._in_turn:
-            return open_[0]
-        elapsed, total = sum(standing.clock for standing in position.datasets), sum(self.weights)
+            return min(open_, key=lambda index: standings[index].key)
+        elapsed, total = sum(standing.clock for standing in standings), sum(self.weights)
 
-        def urgency(index: int) -> tuple[bool, float]:
-            standing, weight = position.datasets[index], self.weights[index]
-            cost = self._window(index, standing).costs.item(standing.offset)
-            return standing.clock * total > elapsed * weight, (standing.clock + cost) / weight
+        def urgency(index: int) -> tuple[bool, float, int]:
+            standing, weight = standings[index], self.weights[index]
+            cost = self.window(index, standing).costs.item(standing.offset)
+            return standing.clock * total > elapsed * weight, (standing.clock + cost) / weight, standing.key
 
         return min(open_, key=urgency)
 
     def _advance(self, position: Position, index: int, window: Window, count: int = 1) -> None:
         standing = position.datasets[index]
-        standing.clock += sum(window.costs[standing.offset : standing.offset + count].tolist())
-        standing.offset += count
+        taken = slice(standing.offset, standing.offset + count)
+        cost, (start, end) = sum(window.costs[taken].tolist()), window.span
         position.drawn += count
+        standing.clock += cost
+        standing.epoch_cost += cost
+        standing.tokens += sum(window.tokens[taken].tolist())
+        standing.offset, standing.digest = taken.stop, window.digest
+        standing.share = start + (end - start) * standing.offset / len(window)
         if standing.offset == len(window):
-            standing.window, standing.offset = standing.window + 1, 0
-        if standing.window == self.datasets[index].per_pass:
-            standing.passes, standing.window, standing.exhausted = standing.passes + 1, 0, True
-            self._maybe_end_epoch(position)
+            self._leave(index, standing, window)
+        if self._is_exhausted(index, standing):
+            self.end_epoch_if_due(position)
 
-    def _maybe_end_epoch(self, position: Position) -> None:
-        if self._first_exhausted or all(standing.exhausted for standing in position.datasets):
-            position.epoch, position.epoch_start = position.epoch + 1, position.drawn
-            for standing in position.datasets:
-                standing.exhausted = False
+    def _leave(self, index: int, standing: Standing, window: Window) -> None:
+        standing.window, standing.offset, standing.digest = window.following or (), 0, ""
+        if not standing.window or not self._find_window(index, standing):
+            standing.passes, standing.window, standing.share = standing.passes + 1, (), 0.0
+            standing.epoch_passes += 1
 
     def _skip(self, position: Position, epoch: int) -> None:
-        """Advance to the start of `epoch`. Where no dataset repeats within an epoch, whole windows can go at once."""
-        repeats = self._weighted and len(self.datasets) > 1
+        """Advance to the start of `epoch`. A window goes at once, unless the epoch or a quota can end within it."""
         while position.epoch < epoch:
             index = self._choose(position)
-            window = self._window(index, position.datasets[index])
-            self._advance(position, index, window, 1 if repeats else len(window) - position.datasets[index].offset)
+            window = self.window(index, position.datasets[index])
+            by_draw = len(self.datasets) > 1 if self._weighted else self._quotas[index].cost < math.inf
+            self._advance(position, index, window, 1 if by_draw else len(window) - position.datasets[index].offset)
 
-    def _window(self, index: int, standing: Standing) -> Window:
-        return self._windows[index](standing.passes, standing.window)
+    def _find_window(self, index: int, standing: Standing) -> Window | None:
+        return self._windows[index](standing.key, standing.passes, standing.window)
 
-    def _share_of_pass(self, index: int, standing: Standing) -> float:
-        if standing.exhausted:
+    def _is_exhausted(self, index: int, standing: Standing) -> bool:
+        quota = self._quotas[index]
+        return standing.epoch_passes >= quota.passes or standing.epoch_cost >= quota.cost
+
+    def _share_of_quota(self, index: int, standing: Standing) -> float:
+        if self._is_exhausted(index, standing):
             return 1.0
-        in_window = standing.offset and standing.offset / len(self._window(index, standing))
-        return (standing.window + in_window) / self.datasets[index].per_pass
+        return standing.share if self._weighted else min(standing.epoch_cost / self.weights[index], ALMOST)
 
 
 def _whole_numbers(weights: Sequence[float]) -> list[int]:

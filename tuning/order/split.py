@@ -1,9 +1,10 @@
 """Choose the examples that train and those that are held out."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tuning.examples import Ints
-from tuning.order.shuffle import scramble
+from tuning.order.shuffle import permutation, scramble
 from tuning.spec.dataset import Split
 
 
@@ -21,3 +22,14 @@ def split_examples(groups: Ints, rows: Ints, split: Split, seed: int) -> tuple[I
     # Rounded, so that the sum of shares such as 0.95 and 0.05 is the whole.
     first, end = (np.abs(rows_before - round(target, 6)).argmin() for target in (held, used))
     return np.flatnonzero((first <= rank) & (rank < end)), np.flatnonzero(rank < first)
+
+
+def split_points(groups: Ints, seed: int) -> NDArray[np.float64]:
+    """Where each group falls between 0 and 1. A stream, whose size isn't known, compares this with its shares."""
+    return (scramble(groups, "split", seed) >> np.uint64(11)) / 2.0**53
+
+
+def subset(numbers: Ints, rows: Ints, limit: int, *key: int) -> Ints:
+    """Those of the examples that belong to a seeded choice of `limit` rows. `rows` is 1 at a row's first example."""
+    ranks = permutation(int(rows.sum()), "subset", *key)
+    return numbers[ranks[np.cumsum(rows, dtype=np.int64) - 1] < limit]

@@ -2,20 +2,28 @@
 
 import glob
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tuning.errors import TuningError
+import xxhash
+
+from tuning.errors import TuningError, file_errors
 from tuning.log import log
-from tuning.sources.chunk import Chunk, Record, chunked
-from tuning.sources.json_files import read_json
-from tuning.sources.paths import file_format, find_files, is_repository
-from tuning.sources.tables import read_table
-from tuning.sources.text_files import read_text
+from tuning.sources.chunk import Chunk, Part, empty_file
+from tuning.sources.parquet import parquet_parts
+from tuning.sources.parsed import PARSED, TextFile, parsed_parts
+from tuning.sources.paths import extension, file_format, find_files, is_repository
 from tuning.spec.dataset import DataSetConfig, TextUnit
 
-_PARSED_HERE = {"json", "csv", "text"}
+if TYPE_CHECKING:
+    from tuning.sources.loaded import Load
+
+_END_BYTES = 1 << 20
+_SAMPLED_FILES = 64
 
 
 @dataclass(frozen=True)
@@ -26,58 +34,77 @@ class Source:
     split: str | None
     repositories: list[str]
     files: list[Path]
+    streaming: bool = False
+    """Whether a Hub dataset is read as it is needed, instead of downloaded."""
 
-    @property
-    def size(self) -> int | None:
-        """In bytes of chunks, where that is known before reading."""
-        known = not self.repositories and all(self._is_parsed_here(file) for file in self.files)
-        return sum(file.stat().st_size for file in self.files) if known else None
+    def __bool__(self) -> bool:
+        return bool(self.repositories or self.files)
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        parts = [part for path in self.repositories for part in self._load_repository(path).parts()]
+        unit = self._text_unit()
+        for is_parsed, files in itertools.groupby(self.files, self._is_parsed):
+            if is_parsed:
+                parts += parsed_parts([TextFile(file, self._format(file), unit, _size(file)) for file in files])
+            else:
+                parts += (part for file in files for part in self._typed_parts(file))
+        return parts
+
+    @cached_property
+    def size(self) -> int:
+        return max(1, sum(part.size for part in self.parts))
 
     def chunks(self) -> Iterator[Chunk]:
-        for path in self.repositories:
-            local = Path(path).expanduser()
-            yield from self._load(path, str(local) if local.exists() else path, local=local.exists(), split=self.split)
-        unit = self._text_unit()
-        for parsed_here, files in itertools.groupby(self.files, self._is_parsed_here):
-            if parsed_here:
-                yield from chunked(record for file in files for record in self._parse(file, unit))
-            else:
-                yield from (chunk for file in files for chunk in self._load_file(file))
+        return (chunk for part in self.parts for chunk in part.chunks())
 
-    def _is_parsed_here(self, file: Path) -> bool:
-        return file_format(file, self.dataset) in _PARSED_HERE and not self.dataset.load_kwargs
+    def quick_digest(self) -> str:
+        """Of the size of each part and file, and of both ends of some dozens of files."""
+        sizes = [len(self.parts), *map(_size, self.files)]
+        digest = xxhash.xxh3_64(str(sizes).encode())
+        for path in self.files[:: math.ceil(len(self.files) / _SAMPLED_FILES) or 1]:
+            with file_errors(f"read {path}"), path.open("rb") as file:
+                digest.update(file.read(_END_BYTES))
+                file.seek(max(file.tell(), _size(path) - _END_BYTES))
+                digest.update(file.read())
+        return digest.hexdigest()
+
+    def _format(self, file: Path) -> str:
+        return file_format(file, self.dataset)
+
+    def _is_parsed(self, file: Path) -> bool:
+        return self._format(file) in PARSED and not self.dataset.load_kwargs
 
     def _text_unit(self) -> TextUnit:
-        texts = [file for file in self.files if file_format(file, self.dataset) == "text"]
-        unit: TextUnit = "line" if len(texts) == 1 and texts[0].suffix.lower() == ".txt" else "file"
+        texts = [file for file in self.files if self._format(file) == "text"]
+        unit: TextUnit = "line" if len(texts) == 1 and extension(texts[0]) == ".txt" else "file"
         if texts and not self.dataset.text_unit and not self.dataset.load_kwargs:
             log.info(f"{self.dataset.name}: each {unit} of text is a row. `text_unit` may be file, paragraph or line")
         return self.dataset.text_unit or unit
 
-    def _parse(self, file: Path, unit: TextUnit) -> Iterator[Record]:
-        name = file_format(file, self.dataset)
-        records = read_json(file) if name == "json" else read_table(file) if name == "csv" else read_text(file, unit)
-        first = next(records, None)
-        if first is None:
-            raise _empty(file)
-        return itertools.chain([first], records)
-
-    def _load_file(self, file: Path) -> Iterator[Chunk]:
-        from tuning.sources.loaded import is_empty
-
-        if is_empty(file):
-            raise _empty(file)
+    def _typed_parts(self, file: Path) -> list[Part]:
+        if self._format(file) == "parquet" and not self.dataset.load_kwargs:
+            return list(parquet_parts(file))
+        if not _size(file):  # datasets would fail obscurely.
+            raise empty_file(file)
         pattern = glob.escape(str(file.absolute()))
-        return self._load(str(file), file_format(file, self.dataset), local=True, split=None, data_files=pattern)
+        return [Part(_size(file), self._load(str(file), self._format(file), True, None, data_files=pattern).chunks)]
 
-    def _load(self, source: str, path: str, *, local: bool, split: str | None, **keywords: str) -> Iterator[Chunk]:
-        from tuning.sources.loaded import load  # Importing datasets takes a second.
+    def _load_repository(self, path: str) -> "Load":
+        local = Path(path).expanduser()
+        return self._load(path, str(local) if local.exists() else path, local.exists(), self.split)
+
+    def _load(self, source: str, path: str, local: bool, split: str | None, **keywords: str) -> "Load":
+        from tuning.sources.loaded import Load  # Importing datasets takes a second.
 
         own = {"name": self.dataset.subset, "revision": self.dataset.revision, "split": split or "train"}
-        return load(source, path, local=local, **{**own, **keywords, **self.dataset.load_kwargs})
+        # Local files are always streamed: the copy that datasets keeps is keyed by path and time, and can be stale.
+        return Load(
+            source, path, {"streaming": local or self.streaming, **own, **keywords, **self.dataset.load_kwargs}, local
+        )
 
 
-def find_sources(dataset: DataSetConfig) -> tuple[Source, Source]:
+def find_sources(dataset: DataSetConfig, streaming: bool = False) -> tuple[Source, Source]:
     """The dataset's main source, and that of its own validation data, which may be empty. No file is in both."""
     name = dataset.validation_split_name
     main = _source(dataset, dataset.data_paths, dataset.dataset_split_name)
@@ -95,7 +122,7 @@ def find_sources(dataset: DataSetConfig) -> tuple[Source, Source]:
         raise TuningError("its validation data is all of its data. Name other data, or hold out a part with `split`.")
     if len(files) + len(repositories) < len(main.files) + len(main.repositories):
         log.info(f"{dataset.name}: `data_paths` matches its validation data too, which is left out of training")
-    return Source(dataset, main.split, repositories, files), held
+    return Source(dataset, main.split, repositories, files, streaming), replace(held, streaming=streaming)
 
 
 def _source(dataset: DataSetConfig, paths: list[str], split: str | None) -> Source:
@@ -107,5 +134,6 @@ def _source(dataset: DataSetConfig, paths: list[str], split: str | None) -> Sour
     return Source(dataset, split, repositories, distinct)
 
 
-def _empty(file: Path) -> TuningError:
-    return TuningError(f"{file} is empty: it holds no rows. Remove it, or leave it out of the paths.")
+def _size(file: Path) -> int:
+    with file_errors(f"read {file}"):
+        return file.stat().st_size

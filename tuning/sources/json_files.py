@@ -4,32 +4,34 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
-from tuning.sources.chunk import Place, Record, broken_json
-from tuning.sources.text_files import lines
+from tuning.sources.chunk import Record, broken_json
+from tuning.sources.excerpts import Excerpt
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
-def read_json(path: Path) -> Iterator[Record]:
-    """The content, not the extension, tells which of the two a file is."""
-    first = next(filter(None, map(str.strip, lines(path))), "")
-    if first.startswith("[") or first == "{":
-        return _read_document(path)
-    numbered = enumerate(lines(path), 1)
-    return (Record(Place(str(path), "line", number), line.rstrip()) for number, line in numbered if line.strip())
+def read_json(excerpt: Excerpt) -> Iterator[Record]:
+    if not excerpt.offset and is_document(next(filter(str.strip, excerpt.lines()), "")):
+        return _read_document(excerpt)
+    numbered = enumerate(excerpt.lines(), 1)
+    return (Record(excerpt.place(number), line.rstrip(), len(line)) for number, line in numbered if line.strip())
 
 
-def _read_document(path: Path) -> Iterator[Record]:
-    text = "".join(lines(path))
+def is_document(start: str) -> bool:
+    """Whether a file that starts so is other than JSON Lines. The content tells, not the extension."""
+    return bool(re.match(r"\s*(\[|\{[ \t]*([\r\n]|$))", start))
+
+
+def _read_document(excerpt: Excerpt) -> Iterator[Record]:
+    text = "".join(excerpt.lines())
     line, counted = 1, 0
     try:
         for start, end in _row_spans(text):
             line, counted = line + text.count("\n", counted, start), start
-            yield Record(Place(str(path), "line", line), text[start:end])
+            yield Record(excerpt.place(line), text[start:end], end - start)
     except (ValueError, RecursionError) as error:
-        raise broken_json(Place(str(path), "line", getattr(error, "lineno", line)), error) from error
+        raise broken_json(excerpt.place(getattr(error, "lineno", line)), error) from error
 
 
 def _row_spans(text: str) -> Iterator[tuple[int, int]]:

@@ -1,72 +1,69 @@
-"""Everything that `datasets.load_dataset` reads for us: Parquet, Arrow, repositories and other builders."""
+"""Everything that `datasets.load_dataset` reads for us: repositories, Arrow files and other builders."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import datasets
-import pyarrow as pa
-import pyarrow.parquet as pq
-import xxhash
 
 from tuning.errors import TuningError, described
-from tuning.sources.chunk import CHUNK_BYTES, Place, Row
+from tuning.sources.arrow_tables import ROWS_PER_READ, table_chunks
+from tuning.sources.chunk import Chunk, Part
 
-_ROWS_PER_READ = 1000
+# What a file of a Hub dataset counts for, when it is streamed and its card gives no sizes.
+_USUAL_SHARD_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class TableChunk:
+class Load:
+    """`load_dataset(path, **keywords)`, which messages call `source`."""
+
     source: str
-    rows_before: int
-    table: pa.Table
+    path: str
+    keywords: dict[str, Any]
+    local: bool
 
-    @property
-    def size(self) -> int:
-        return int(self.table.nbytes)
+    def parts(self) -> list[Part]:
+        """One for each of its files, unless it was downloaded."""
+        dataset = self._dataset
+        if isinstance(dataset, datasets.Dataset):
+            return [Part(dataset.data.nbytes, self.chunks)]
+        count = dataset.num_shards
+        size = self._size() // count or _USUAL_SHARD_BYTES
+        return [Part(size, partial(self._shard_chunks, number, count)) for number in range(count)]
 
-    def digest(self) -> str:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, self.table.schema) as writer:
-            writer.write_table(self.table)
-        return xxhash.xxh3_128_hexdigest(sink.getvalue())
+    def chunks(self) -> Iterator[Chunk]:
+        return self._chunks(self.source, self._dataset)
 
-    def rows(self) -> Iterator[tuple[Place, Row]]:
-        for number, row in enumerate(self.table.to_pylist(), self.rows_before + 1):
-            decoded = {field.name: _restored(row[field.name], field.type) for field in self.table.schema}
-            yield Place(self.source, "row", number), decoded
+    def _shard_chunks(self, number: int, count: int) -> Iterator[Chunk]:
+        source = f"{self.source}, file {number + 1} of {count}" if count > 1 else self.source
+        return self._chunks(source, self._dataset.shard(count, number))
 
+    def _chunks(self, source: str, dataset: Any) -> Iterator[Chunk]:
+        with self._explained():
+            yield from table_chunks(source, dataset.with_format("arrow").iter(ROWS_PER_READ))
 
-def is_empty(file: Path) -> bool:
-    """Asked first, because datasets fails obscurely on a file with no bytes or, for Parquet, no rows."""
-    try:
-        return file.stat().st_size == 0 or bool(pq.read_metadata(file).num_rows == 0)
-    except (OSError, pa.ArrowException):
-        return False
+    def _size(self) -> int:
+        split = (self._dataset.info.splits or {}).get(str(self._dataset.split))
+        files = Path(self.path).rglob("*") if self.local else ()
+        return int((split and split.num_bytes) or sum(file.stat().st_size for file in files if file.is_file()))
 
+    @cached_property
+    def _dataset(self) -> Any:
+        with self._explained(), _unreported(self.local):
+            return datasets.load_dataset(self.path, **self.keywords)
 
-def load(source: str, path: str, *, local: bool, **keywords: Any) -> Iterator[TableChunk]:
-    """Read `load_dataset(path, **keywords)`, which messages call `source`."""
-    rows_before = 0
-    for table in _tables(source, path, local, keywords):
-        step = max(1, len(table) * CHUNK_BYTES // max(table.nbytes, 1))
-        for start in range(0, len(table), step):
-            yield TableChunk(source, rows_before + start, table.slice(start, step))
-        rows_before += len(table)
-
-
-def _tables(source: str, path: str, local: bool, keywords: dict[str, Any]) -> Iterator[pa.Table]:
-    # Local files are streamed: the copy that datasets would keep is keyed by path and time, and can be stale.
-    try:
-        with _unreported(local):
-            dataset = datasets.load_dataset(path, **{"streaming": local, **keywords})
-        yield from dataset.with_format("arrow").iter(_ROWS_PER_READ)
-    except Exception as error:
-        what = f"can't read {source}" if local else f"{source} is no local path, and can't be loaded from the Hub"
-        raise TuningError(f"{what}: {described(error.__cause__ or error)}") from error
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            hub = f"{self.source} is no local path, and can't be loaded from the Hub"
+            what = f"can't read {self.source}" if self.local else hub
+            raise TuningError(f"{what}: {described(error.__cause__ or error)}") from error
 
 
 @contextmanager
@@ -78,17 +75,3 @@ def _unreported(local: bool) -> Iterator[None]:
         yield
     finally:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
-
-
-def _restored(value: Any, kind: pa.DataType) -> Any:
-    """In Arrow, values of mixed types become JSON text, and objects gain other rows' keys as nulls. Undo both."""
-    if value is None:
-        return None
-    if isinstance(kind, pa.JsonType):
-        return json.loads(value)
-    if pa.types.is_struct(kind):
-        present = [field for field in kind if value[field.name] is not None]
-        return {field.name: _restored(value[field.name], field.type) for field in present}
-    if isinstance(value, list) and hasattr(kind, "value_type") and not pa.types.is_primitive(kind.value_type):
-        return [_restored(item, kind.value_type) for item in value]
-    return value

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuning.errors import TuningError, file_errors, listed, unknown
 from tuning.log import log
-from tuning.spec.dataset import DataSetConfig
+from tuning.spec.dataset import COMPRESSED, DataSetConfig
 
 FORMATS = {
     ".json": "json",
@@ -27,10 +27,24 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(info|infos|dict)\.
 _SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
 
 
+def is_compressed(file: Path) -> bool:
+    """By its name."""
+    return file.suffix.lower() in COMPRESSED
+
+
+def extension(file: Path) -> str:
+    """The one that names the format: `.csv` for `a.CSV.gz`."""
+    return _decompressed(file).suffix.lower()
+
+
+def _decompressed(file: Path) -> Path:
+    return file.with_suffix("") if is_compressed(file) else file
+
+
 def file_format(file: Path, dataset: DataSetConfig) -> str:
     if dataset.builder:
         return FORMATS.get(f".{dataset.builder}", dataset.builder)
-    if name := FORMATS.get(file.suffix.lower()):
+    if name := FORMATS.get(extension(file)):
         return name
     raise TuningError(
         f"can't tell the format of {file}: the known extensions are {', '.join(FORMATS)}. "
@@ -46,7 +60,7 @@ def is_repository(path: str, dataset: DataSetConfig) -> bool:
         declared = card.is_file() and re.match(rb"---(?:(?!\n---).)*\nconfigs:", card.read_bytes(), re.DOTALL)
         return local.is_dir() and not dataset.builder and bool(declared or dataset.subset)
     # `data/typo` beside a folder `data` is a wrong path, not a stranger's dataset.
-    meant_locally = dataset.builder or local.suffix.lower() in FORMATS or local.parent.is_dir()
+    meant_locally = dataset.builder or extension(local) in FORMATS or local.parent.is_dir()
     return bool(_HUB_ID.fullmatch(path)) and not meant_locally
 
 
@@ -94,7 +108,7 @@ def _visible_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
 
 
 def _is_data(file: Path, dataset: DataSetConfig) -> bool:
-    return not _NOT_DATA.fullmatch(file.name) and bool(dataset.builder or file.suffix.lower() in FORMATS)
+    return not _NOT_DATA.fullmatch(file.name) and bool(dataset.builder or extension(file) in FORMATS)
 
 
 def _of_split(folder: Path, files: list[Path], split: str) -> list[Path]:
@@ -112,6 +126,6 @@ def _named(file: Path, split: str) -> bool:
     """Whether `split` names the file or a folder above it, alone or with shard numbers."""
     name = _SPLITS.get(split, re.escape(split))
     # The title of a document, such as `train-tickets.md`, says nothing of splits. In a data file's name any word may.
-    is_document = FORMATS.get(file.suffix.lower()) == "text"
+    is_document = FORMATS.get(extension(file)) == "text"
     pattern = rf"({name})([\W_]*\d.*)?" if is_document else rf"(.*[\W_])?({name})([\W_\d].*)?"
-    return any(re.fullmatch(pattern, part, re.IGNORECASE) for part in file.with_suffix("").parts)
+    return any(re.fullmatch(pattern, part, re.IGNORECASE) for part in _decompressed(file).with_suffix("").parts)

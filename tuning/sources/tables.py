@@ -2,18 +2,18 @@
 
 import csv
 from collections.abc import Iterator
-from pathlib import Path
 
 from tuning.errors import TuningError, listed
 from tuning.sources.chunk import Place, Record
-from tuning.sources.text_files import lines
+from tuning.sources.excerpts import Excerpt
+from tuning.sources.paths import extension
 
 _SEPARATORS = ",\t;|"
 _LONGEST_CELL = 64 << 20
 
 
-def read_table(path: Path) -> Iterator[Record]:
-    rows = _cells(path)
+def read_table(excerpt: Excerpt) -> Iterator[Record]:
+    rows = _cells(excerpt)
     for place, header in rows:
         names = _column_names(place, header)
         for place, cells in rows:
@@ -32,11 +32,11 @@ def _column_names(place: Place, header: list[str]) -> list[str]:
     return names
 
 
-def _cells(path: Path) -> Iterator[tuple[Place, list[str]]]:
+def _cells(excerpt: Excerpt) -> Iterator[tuple[Place, list[str]]]:
     """Each row that isn't blank, with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    reader = csv.reader(lines(path), delimiter=_separator(path), strict=True)
-    place = Place(str(path), "line", 1)
+    reader = csv.reader(excerpt.lines(), delimiter=_separator(excerpt), strict=True)
+    place = excerpt.place(1)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -46,8 +46,8 @@ def _cells(path: Path) -> Iterator[tuple[Place, list[str]]]:
         raise TuningError(f'{place}: not valid CSV: {error}. Close each quote, and write " in a cell as "".') from error
 
 
-def _separator(path: Path) -> str:
+def _separator(excerpt: Excerpt) -> str:
     """The one that the header uses most. A header of one cell has none, and the extension decides."""
-    header = next((line for line in lines(path) if line.strip()), "")
+    header = next((line for line in excerpt.lines() if line.strip()), "")
     unquoted = "".join(header.split('"')[::2])
-    return max("\t" * (path.suffix.lower() == ".tsv") + _SEPARATORS, key=unquoted.count)
+    return max("\t" * (extension(excerpt.path) == ".tsv") + _SEPARATORS, key=unquoted.count)

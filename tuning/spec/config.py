@@ -24,16 +24,20 @@ class ProcessorConfig(Model):
 
     home = "under `dataprocessor`"
 
-    type: Literal["default"] = "default"
-    """Which loader to build."""
+    type: str = "default"
+    """Which loader to build. Others than `default` are experimental plug-ins."""
     seed: int = 42
     """Decides the split and the order."""
     max_seq_length: int | None = Field(None, ge=2)
     """The longest example or pack. By default 4096, or the tokenizer's limit if that is lower."""
     packing: bool = False
     """Join examples of one dataset into packs of up to `max_seq_length` tokens."""
+    streaming: bool = False
+    """Tokenize the data as it is needed, instead of all before the first batch."""
     shuffle: bool = True
     """If false and there are no weights, datasets follow one another in file order."""
+    sampling_unit: Literal["rows", "tokens", "trained_tokens"] = "rows"
+    """What the weights count."""
     sampling_stopping_strategy: Literal["all_exhausted", "first_exhausted"] = "all_exhausted"
     """Whether an epoch of a weighted mix ends when every dataset has ended a pass, or when one has."""
     on_long_row: LongRowPolicy | None = None
@@ -65,7 +69,8 @@ class DataConfig(Model):
     """The datasets of a fine-tuning run, and how to prepare and mix them."""
 
     dataprocessor: ProcessorConfig = ProcessorConfig()
-    datasets: list[DataSetConfig] = Field(min_length=1)
+    datasets: list[DataSetConfig] = []
+    """At least one, unless a plug-in loader brings its own data."""
     _origin: Origin = PrivateAttr(Origin())
 
     @classmethod
@@ -92,7 +97,7 @@ class DataConfig(Model):
         """A copy with other values for some keys of `dataprocessor`, and of every dataset."""
         values = self.model_dump(exclude_unset=True)
         values["dataprocessor"] = values.get("dataprocessor", {}) | settings
-        values["datasets"] = [dataset | each_dataset for dataset in values["datasets"]]
+        values["datasets"] = [dataset | each_dataset for dataset in values.get("datasets", [])]
         config = self._validated(values, Origin())  # A mistake here is not the file's.
         config._origin = self._origin
         return config
@@ -111,6 +116,12 @@ class DataConfig(Model):
         return config
 
     @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if not self.datasets and self.dataprocessor.type == "default":
+            raise mistake("this key is required, with at least 1 dataset. Add one.", "datasets")
+        return self
+
+    @model_validator(mode="after")
     def _distinct_names(self) -> Self:
         names = [dataset.name for dataset in self.datasets]
         for index, name in enumerate(names):
@@ -124,7 +135,8 @@ class DataConfig(Model):
         for index, dataset in enumerate(self.datasets):
             if weighted and dataset.trains and dataset.sampling is None:
                 message = f"{dataset.name!r} has no `sampling`. Give a weight to all datasets that train, or to none."
-                raise mistake(message, "datasets", index)
+                hint = " `repeat` is for mixes without weights." * bool(dataset.repeat)
+                raise mistake(message + hint, "datasets", index)
         return self
 
 
@@ -137,7 +149,7 @@ def preset_text(name: str) -> str:
 def _anchored(config: DataConfig, folder: Path) -> dict[str, Any]:
     """The config's values, with the paths that exist in its `folder` made absolute."""
     values = config.model_dump(exclude_unset=True)
-    for dataset, given in zip(config.datasets, values["datasets"], strict=True):
+    for dataset, given in zip(config.datasets, values.get("datasets", []), strict=True):
         given["name"] = dataset.name
         for key in given.keys() & {"data_paths", "validation_paths"}:
             given[key] = [_anchor(path, folder) for path in given[key]]

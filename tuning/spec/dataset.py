@@ -14,6 +14,8 @@ TrainOn = Literal["assistant", "last_assistant", "all"]
 LongRowPolicy = Literal["truncate", "split", "drop", "error"]
 TextUnit = Literal["file", "paragraph", "line"]
 
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+
 
 def _one_or_many(value: object) -> object:
     return [value] if isinstance(value, str | Path) else value
@@ -108,7 +110,11 @@ class DataSetConfig(Model):
     text_unit: TextUnit | None = None
     """What a row of a text file is. By default `line` for one `.txt` file, else `file`."""
     sampling: Weight | None = None
-    """The dataset's weight in the mix, in rows, on any scale. 0 leaves it out of training."""
+    """The dataset's weight in the mix, in `sampling_unit`, on any scale. 0 leaves it out of training."""
+    max_rows: int | None = Field(None, ge=1)
+    """Train on a seeded subset of this many rows, the same in every epoch."""
+    repeat: float | None = Field(None, gt=0)
+    """Passes per epoch, instead of `sampling`. It may be a fraction."""
     split: Split | None = None
     """Shares for training and validation. By default every row trains."""
     validation_paths: Paths = []
@@ -139,6 +145,12 @@ class DataSetConfig(Model):
         return self.sampling != 0 and (self.split is None or self.split.trains)
 
     @model_validator(mode="after")
+    def _one_measure(self) -> Self:
+        if self.repeat and self.sampling:
+            raise mistake("`sampling` already decides how often it is repeated. Keep one of them.", "repeat")
+        return self
+
+    @model_validator(mode="after")
     def _holds_out_other_data(self) -> Self:
         if self.validation_split_name == self.dataset_split_name and not self.validation_paths:
             raise mistake("this is the split that trains. Name another, or use `split`.", "validation_split_name")
@@ -156,4 +168,5 @@ class DataSetConfig(Model):
 def _name_from(paths: list[str] | None) -> str:
     """The last part of the first path that is no pattern, without its extension."""
     parts = [part for part in Path(paths[0] if paths else "").parts if not glob.has_magic(part)]
-    return re.sub(r"\.[A-Za-z]*$", "", parts[-1] if parts else "").strip("./") or "data"
+    extensions = rf"\.[a-z]*({'|'.join(map(re.escape, COMPRESSED))})?$"
+    return re.sub(extensions, "", parts[-1] if parts else "", flags=re.IGNORECASE).strip("./") or "data"

@@ -1,18 +1,20 @@
 """The trainer runs all epochs as one long one. This gives "epoch" back its meaning in logs, saves and evaluations."""
 
+from collections.abc import Callable
 from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 
 class DataEpochs(TrainerCallback):  # type: ignore[misc]
-    _epoch = 0
+    def __init__(self, progress: Callable[[], float]) -> None:
+        self._progress, self._epoch = progress, 0
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        loader = kwargs["train_dataloader"]
-        self._epoch, state.epoch = loader.position.epoch, loader.progress
+        state.epoch = self._progress()
+        self._epoch = int(state.epoch)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         before = self._epoch

@@ -24,7 +24,7 @@ def check_data_options(args: SFTConfig, data: DataProcessor) -> None:
 
 def _comparisons(args: SFTConfig, data: DataProcessor) -> Iterator[tuple[str, bool, str]]:
     """Each data option, whether its value describes the data, and what the data is."""
-    settings, summaries = data.settings, [dataset.summary for dataset in data.prepared.values()]
+    settings, summaries = data.settings, [dataset.tally.summary() for dataset in data.opened]
     packing, shuffle = f"the data has packing: {data.packed}", f"the data has shuffle: {settings.shuffle}"
     yield "max_length", args.max_length in (None, data.max_seq_length), f"max_seq_length is {data.max_seq_length}"
     yield "truncation_mode", False, "long examples keep their start"

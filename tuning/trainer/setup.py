@@ -10,6 +10,9 @@ from tuning.processor import DataProcessor
 def check_setup(trainer: SFTTrainer, data: DataProcessor, *, own_collator: bool) -> None:
     if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
         raise TuningError("tensor, context and sequence parallelism aren't supported: each rank gets its own batch.")
+    for name in ("split_batches", "dispatch_batches"):
+        if getattr(trainer.accelerator, name):
+            raise TuningError(f"accelerate's {name} isn't supported: each rank builds its own batch. Leave it out.")
     if trainer.args.gradient_accumulation_steps < 1:
         raise TuningError("gradient_accumulation_steps must be at least 1.")
     config = trainer.model.config.get_text_config()

@@ -1,13 +1,12 @@
 """An SFTTrainer that takes its batches from a DataProcessor, and resumes exactly."""
 
 import copy
-import math
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from datasets import Dataset
 from peft import PeftModel
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
@@ -17,15 +16,16 @@ from trl import SFTConfig, SFTTrainer
 
 from tuning.errors import TuningError, located
 from tuning.examples import UNTRAINED
-from tuning.loader import Loader
 from tuning.log import log
-from tuning.order.deal import Stop
 from tuning.processor import DataProcessor
+from tuning.trainer.batches import Batches
 from tuning.trainer.checkpoints import checkpoints, find_checkpoint, fitting
 from tuning.trainer.epochs import DataEpochs
+from tuning.trainer.feed import Feed, needs_max_steps
 from tuning.trainer.options import check_data_options
 from tuning.trainer.setup import check_setup
 from tuning.trainer.stopping import add_stop_tokens
+from tuning.trainer.validation import LossSums
 
 # Our entry among the `stateful_callbacks` of trainer_state.json.
 STATE_KEY = "tuning"
@@ -37,15 +37,12 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
     def __init__(self, model: Any, args: SFTConfig, data: DataProcessor, **keywords: Any) -> None:
         for name in sorted(keywords.keys() & {"train_dataset", "eval_dataset", "formatting_func"}):
             raise TuningError(f"{name} has no place here: the data config describes the data. Leave it out.")
-        check_data_options(args, data)
-        data.sequence("train")
-        if args.eval_strategy != "no" or args.eval_on_start:
-            data.sequence("validation")
-        self.data = data
+        _check_data(args, data)
+        self.data, self._batches = data, Batches(self, data)
         self._max_steps_asked, self._max_steps_planned = args.max_steps, args.max_steps
-        self._resumed: dict[str, Any] | None = None
-        self._loader: Loader | None = None
-        self._eval_sums: list[torch.Tensor] = []
+        self._resumed: dict[str, Any] = {}
+        self._feed: Feed | None = None
+        self._eval_sums = LossSums()
         # SFTTrainer insists on datasets, though it is never asked to read them.
         self._placeholder = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
         super().__init__(
@@ -56,36 +53,35 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             **{
                 "processing_class": data.tokenizer,
                 **keywords,
-                "callbacks": [DataEpochs(), *(keywords.get("callbacks") or [])],
+                "callbacks": [DataEpochs(lambda: self._current_feed.progress), *(keywords.get("callbacks") or [])],
             },
         )
         check_setup(self, data, own_collator=keywords.get("data_collator") is not None)
+        if data.is_plugged and _evaluates(args):
+            self.get_eval_dataloader()  # One that can't validate says so before training.
         add_stop_tokens(self.model.generation_config, data)
 
     def train(
         self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
         """True resumes from the newest whole checkpoint in `output_dir`."""
-        loader = self._dataloader("train", self.args.train_batch_size, epochs=None)
-        output_dir, checkpoint, steps_done, self._resumed = Path(self.args.output_dir or ""), None, 0, None
+        feed, output_dir = self._batches.training(), Path(self.args.output_dir or "")
+        checkpoint, steps_done, self._resumed = None, 0, {}
         if resume_from_checkpoint:
             checkpoint, state = find_checkpoint(resume_from_checkpoint, output_dir)
-            steps_done, self._resumed = state["global_step"], state["stateful_callbacks"].get(STATE_KEY)
-            self._restore_cursor(loader, checkpoint)
-            if not (checkpoint / SCHEDULER_NAME).exists() and not self.is_deepspeed_enabled:
-                log.warning(f"{checkpoint} holds only the model, so the optimizer and its schedule start afresh")
+            steps_done, self._resumed = state["global_step"], state["stateful_callbacks"].get(STATE_KEY, {})
+            self._restore(feed, checkpoint)
         elif checkpoints(output_dir):
             log.warning(
                 f"{output_dir} holds checkpoints of an earlier run, which a later resume may take for this run's"
             )
-        self._plan(loader, steps_done)
-        self._loader = loader
+        self._plan(feed, steps_done)
+        self._feed = feed
         output: TrainOutput = super().train(checkpoint and str(checkpoint), *args, **kwargs)
         return output
 
-    def get_train_dataloader(self) -> Loader:
-        # It has no length: with one, the trainer would skip or repeat examples when the batch size changes.
-        return self._loader if self._loader is not None else self._dataloader("train", self.args.train_batch_size, None)
+    def get_train_dataloader(self) -> Iterable[Any]:
+        return self._current_feed.loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
@@ -93,50 +89,40 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not None and eval_dataset is not self._placeholder:
             return super().get_eval_dataloader(eval_dataset)
-        return self._dataloader("validation", self.args.eval_batch_size, epochs=1)
+        return self._batches.validation()
 
-    def _dataloader(self, split: str, batch_size: int, epochs: int | None) -> Loader:
-        args = self.args
-        return self.data.dataloader(
-            batch_size,
-            split,
-            args.process_index,
-            args.world_size,
-            args.dataloader_num_workers,
-            epochs,
-            collate_fn=self.data_collator,
-            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
-            prefetch_factor=args.dataloader_prefetch_factor,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
-        )
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._current_feed.consumed())
+        super().log(logs, *args, **kwargs)
 
-    def _restore_cursor(self, loader: Loader, checkpoint: Path) -> None:
+    @property
+    def _current_feed(self) -> Feed:
+        return self._feed or self._batches.training()
+
+    def _restore(self, feed: Feed, checkpoint: Path) -> None:
         if self.args.ignore_data_skip:
             log.info(f"resuming from {checkpoint}, and starting the data over")
-            return
-        with located(checkpoint):
-            if self._resumed is None:
-                raise TuningError("it has no cursor, so it is no checkpoint of this trainer. Set --ignore-data-skip.")
-            loader.load_state_dict(self._resumed)
-        log.info(f"resuming from {checkpoint}, after {loader.position.drawn:,} examples")
+        else:
+            with located(checkpoint):
+                log.info(f"resuming from {checkpoint}, after {feed.restore(checkpoint, self._resumed)}")
+        if not (checkpoint / SCHEDULER_NAME).exists() and not self.is_deepspeed_enabled:
+            log.warning(f"{checkpoint} holds only the model, so the optimizer and its schedule start afresh")
 
-    def _plan(self, loader: Loader, steps_done: int) -> None:
-        """Turn epochs into steps, from where the data stands: the batch size may have changed since it was saved."""
-        step_size, drawn = self.get_total_train_batch_size(self.args), loader.position.drawn
+    def _plan(self, feed: Feed, steps_done: int) -> None:
+        """Turn epochs into steps."""
         if self.args.max_steps != self._max_steps_planned:  # The caller has changed it since.
             self._max_steps_asked = self.args.max_steps
-        if self._max_steps_asked > 0:
-            end = drawn + max(0, self._max_steps_asked - steps_done) * step_size
-        else:
-            end = self.data.sequence("train").mix.end_of(self.args.num_train_epochs, loader.position)
-        loader.stop = Stop(drawn=end)
-        self.args.max_steps = self._max_steps_planned = steps_done + math.ceil((end - drawn) / step_size)
+        asked = max(0, self._max_steps_asked - steps_done) if self._max_steps_asked > 0 else None
+        left = feed.steps_left(self.args, self.get_total_train_batch_size(self.args), asked)
+        self.args.max_steps = self._max_steps_planned = steps_done + left
         if not self.args.max_steps:
             raise TuningError("there is nothing to train. Set num_train_epochs or max_steps above 0.")
-        if end == drawn:
+        if not left:
             log.warning("this run has finished already. To train further, raise num_train_epochs or max_steps")
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        add_stop_tokens(self.model.generation_config, self.data)  # A stream may have shown more since the start.
         super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save and isinstance(self.model, PeftModel):  # An adapter is saved without it.
             self.model.generation_config.to_json_file(Path(output_dir or self.args.output_dir, GENERATION_CONFIG_NAME))
@@ -146,7 +132,7 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
         if self.args.should_save:  # One that is written over must not look whole meanwhile.
             (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
         self.state.stateful_callbacks[STATE_KEY] = {
-            **self.get_train_dataloader().state_dict(),
+            **self._current_feed.save(folder),
             # What has been summed for the next log entry.
             "loss": self.accelerator.reduce(self._tr_loss.clone(), "mean").item(),
             "last_logged_step": self._globalstep_last_logged,
@@ -155,6 +141,10 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
         }
         super()._save_checkpoint(model, trial)
         del self.state.stateful_callbacks[STATE_KEY]  # It is true of this step only.
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # trainer_state.json comes next, and says that all ranks are done.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         with fitting(resume_from_checkpoint):
@@ -179,16 +169,30 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
-        tokens = inputs["labels"][..., 1:].ne(UNTRAINED).sum().to(loss.device)
-        self._eval_sums.append(torch.stack([loss.float() * tokens, tokens]))
-        return loss, *outputs
+        self._eval_sums.add(loss, inputs)
+        # The ranks' outputs are gathered next, and a last step may give them unequal batches.
+        pad = self.accelerator.pad_across_processes
+        return loss, *(None if output is None else pad(output, 0, UNTRAINED) for output in outputs)
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
-        """The loss is per trained token. The stock mean of batch means would count a filler, and vary with batches."""
-        self._eval_sums = []
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        loss, tokens = self.accelerator.reduce(torch.stack(self._eval_sums).sum(0), "sum").tolist()
-        return output._replace(metrics={**(output.metrics or {}), f"{metric_key_prefix}_loss": loss / max(tokens, 1)})
+    def evaluation_loop(
+        self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> EvalLoopOutput:
+        self._eval_sums = LossSums(dataloader)
+        output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        return output._replace(metrics=(output.metrics or {}) | self._eval_sums.losses(metric_key_prefix))
+
+
+def _evaluates(args: SFTConfig) -> bool:
+    return bool(args.eval_strategy != "no" or args.eval_on_start)
+
+
+def _check_data(args: SFTConfig, data: DataProcessor) -> None:
+    """Before the model is loaded."""
+    if data.settings.streaming and args.max_steps <= 0 and not data.is_plugged:
+        raise needs_max_steps()
+    check_data_options(args, data)
+    for split in () if data.is_plugged else ["train", *["validation"] * _evaluates(args)]:
+        data.sequence(split)
 
 
 def _without_data_options(args: SFTConfig, *, packing: bool) -> SFTConfig:

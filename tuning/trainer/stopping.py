@@ -12,8 +12,8 @@ def add_stop_tokens(config: GenerationConfig, data: DataProcessor) -> None:
         ids = data.tokenizer(token, add_special_tokens=False)["input_ids"]
         if token in data.tokenizer.get_added_vocab() or len(ids) == 1:
             config.eos_token_id = _with(config.eos_token_id, ids[-1])
-        else:
-            config.stop_strings = _with(config.stop_strings, token)
+        elif (strings := _with(config.stop_strings, token)) != config.stop_strings:
+            config.stop_strings = strings
             log.warning(
                 f"replies end in {token!r}, which is no single token, so it is saved as a stop string and generate() "
                 "needs the tokenizer. To stop on a token instead, add it to the tokenizer and the model."

@@ -1,0 +1,114 @@
+"""A config's datasets, opened when they are first asked for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tuning.cache import Cache
+from tuning.errors import located
+from tuning.export.manifest import FOLDERS, Export
+from tuning.handlers.context import Options
+from tuning.handlers.encoder import Encoder
+from tuning.handlers.pipeline import Recipe, group_of
+from tuning.handlers.steps import Step
+from tuning.log import log
+from tuning.opened import Opened
+from tuning.prepared import Prepared, prepare
+from tuning.repeats import RepeatCheck
+from tuning.sources.dataset import Source, find_sources
+from tuning.spec.config import DataConfig, ProcessorConfig
+from tuning.store import Storer
+from tuning.streaming.bounded import BoundedCache
+from tuning.streaming.streamed import Streamed
+
+# The column in which an export's examples name their dataset.
+_ORIGIN = "dataset"
+
+
+@dataclass
+class Catalog:
+    config: DataConfig
+    settings: ProcessorConfig
+    max_seq_length: int
+    encoder: Encoder
+    cache: Cache
+    steps: list[list[Step]]
+    exports: dict[int, Export]
+    """By their place in the config."""
+
+    @cached_property
+    def opened(self) -> list[Opened]:
+        """The datasets in use."""
+        if self.max_seq_length > (limit := self.encoder.tokenizer.model_max_length):
+            log.warning(f"max_seq_length is above the tokenizer's limit of {limit}")
+        # A wrong path in the last dataset shouldn't wait for the first to be tokenized.
+        sources = {index: self._sources(index) for index in range(len(self.config.datasets)) if self._is_used(index)}
+        repeats = RepeatCheck(self.settings)
+        repeats.before(main for main, _ in sources.values())
+        bounded = BoundedCache(self.cache, len(sources))
+        opened = [self._open(index, found, bounded) for index, found in sources.items()]
+        repeats.after(opened)
+        return opened
+
+    @property
+    def is_open(self) -> bool:
+        return "opened" in vars(self)
+
+    def members(self, split: str) -> list[Opened]:
+        """An export on its own is validated as the datasets that went into it, as its config was."""
+        members = [dataset for dataset in self.opened if dataset.has(split)]
+        match members, len(self.config.datasets), split:
+            case [Prepared(exported_epochs=list()) as export], 1, "validation":
+                return list(_by_origin(export, list(self.exports[0].manifest.datasets)))
+        return members
+
+    def _is_used(self, index: int) -> bool:
+        dataset = self.config.datasets[index]
+        own_validation = dataset.validation_paths or dataset.validation_split_name or index in self.exports
+        used = bool(dataset.trains or own_validation or (dataset.split and dataset.split.validation))
+        if not used:
+            log.info(f"{dataset.name}: left out, since its `sampling` is 0")
+        return used
+
+    def _sources(self, index: int) -> tuple[Source, Source]:
+        dataset = self.config.datasets[index]
+        if export := self.exports.get(index):
+            train, validation = (Source(dataset, None, [], export.checked_files(split)) for split in FOLDERS)
+            return train, validation
+        with located(self.config.origin.path and self.config.origin.place(["datasets", index])):
+            return find_sources(dataset, self.settings.streaming)
+
+    def _recipe(self, index: int) -> Recipe:
+        dataset = self.config.datasets[index]
+        options = Options(
+            **dataset.model_dump(include={"system_prompt", "train_on", "response_template", "instruction_template"}),
+            chat_template_kwargs=self.settings.chat_template_kwargs | dataset.chat_template_kwargs,
+        )
+        return Recipe(
+            self.encoder,
+            self.steps[index],
+            dataset.shape,
+            dataset.columns.model_dump(exclude_none=True),
+            _ORIGIN if index in self.exports else dataset.split.group_by if dataset.split else None,
+            options,
+            self.max_seq_length,
+            dataset.on_long_row or self.settings.on_long_row,
+        )
+
+    def _open(self, index: int, sources: tuple[Source, Source], bounded: BoundedCache) -> Opened:
+        storer, export = Storer(self._recipe(index), self.cache), self.exports.get(index)
+        if self.settings.streaming:
+            return Streamed(sources, storer, bounded, self.settings)
+        prepared = prepare(sources, storer, self.settings.seed)
+        return replace(prepared, exported_epochs=export.manifest.epochs) if export else prepared
+
+
+def _by_origin(export: Prepared, names: list[str]) -> Iterator[Prepared]:
+    numbers = export.examples["validation"]
+    name_of = {group_of({_ORIGIN: name}, _ORIGIN): name for name in names}
+    origins = np.array([name_of.get(group, export.config.name) for group in export.index["group"][numbers].tolist()])
+    for name in dict.fromkeys(origins.tolist()):
+        config = export.config.model_copy(update={"name": name})
+        yield replace(export, config=config, examples={"validation": numbers[origins == name]})

@@ -1,0 +1,45 @@
+"""Parquet files. A row group, or a run of small ones, is a part."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tuning.errors import TuningError, described
+from tuning.sources.arrow_tables import ROWS_PER_READ, table_chunks
+from tuning.sources.chunk import Chunk, Part, empty_file, grouped, rows_per_chunk
+
+
+def parquet_parts(path: Path) -> Iterator[Part]:
+    with _opened(path) as file:
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    if not any(group.num_rows for group in groups):
+        raise empty_file(path)
+    rows_before = 0
+    for numbers, size in grouped(range(len(groups)), lambda number: groups[number].total_byte_size):
+        rows = sum(groups[number].num_rows for number in numbers)
+        yield Part(size, partial(_chunks, path, numbers, range(rows_before, rows_before + rows), size))
+        rows_before += rows
+
+
+def _chunks(path: Path, groups: list[int], rows: range, size: int) -> Iterator[Chunk]:
+    with _opened(path) as file:
+        batches = file.iter_batches(min(ROWS_PER_READ, rows_per_chunk(len(rows), size)), groups)
+        for chunk in table_chunks(str(path), map(pa.table, batches), rows.start):
+            # Parquet's encodings make a part smaller than its rows are in memory.
+            yield replace(chunk, size=size * sum(map(len, chunk.tables)) // len(rows))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        if not path.stat().st_size:
+            raise empty_file(path)
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield file
+    except (OSError, pa.ArrowException) as error:
+        raise TuningError(f"can't read {path}: {described(error)}") from error

@@ -1,0 +1,55 @@
+"""A stream's tally, kept as its windows are used. It covers the first pass that this process reads."""
+
+from tuning.errors import TuningError
+from tuning.log import log
+from tuning.spec.dataset import DataSetConfig
+from tuning.store import Stored
+from tuning.streaming.windows import Mark, Run
+from tuning.summary import announce_counts, announce_layout, find_cautions, find_label_cautions
+from tuning.tally import Tally
+
+
+class RunningTally:
+    def __init__(self, config: DataSetConfig, tally: Tally, first: Stored, packing: bool) -> None:
+        self._config, self._tally = config, tally
+        self._start: tuple[int, Mark] | None = None
+        self._next: tuple[int, Mark | None] | None = None
+        self._announced_rows = 0
+        self._said: set[str] = set()
+        tally.note(first)
+        self._packed = packing or tally.has_packs
+        announce_layout(config.name, tally)
+        self._warn(find_label_cautions(tally))
+
+    def note(self, chunks: list[Stored]) -> None:
+        for chunk in chunks:
+            self._tally.note(chunk)
+        if self._tally.has_packs and not self._packed:
+            raise TuningError(
+                f"dataset {self._config.name!r}: rows with `seq_lengths` follow rows without, so their documents would "
+                "see each other. Set `packing: true`."
+            )
+
+    def count(self, run: Run) -> None:
+        self.note(run.chunks)
+        if self._next not in (None, (run.pass_, run.start)):
+            return
+        self._start, self._next = self._start or (run.pass_, run.start), (run.pass_, run.following)
+        for chunk in run.chunks:
+            self._tally.add(chunk)
+        self._tally.assign("train", run.train)
+        self._tally.assign("validation", run.held)
+        if not run.following or self._tally.rows["read"] >= 2 * self._announced_rows:
+            self._announce(from_start=self._start[1] == Mark(), to_end=not run.following)
+
+    def _announce(self, *, from_start: bool, to_end: bool) -> None:
+        self._announced_rows = self._tally.rows["read"]
+        when = " since the resume" if not from_start else "" if to_end else " so far"
+        announce_counts(self._config.name, self._tally, when)
+        self._warn(find_label_cautions(self._tally) if when else find_cautions(self._config, self._tally))
+
+    def _warn(self, cautions: list[str]) -> None:
+        for caution in cautions:
+            if caution not in self._said:
+                log.warning(f"{self._config.name}: {caution}")
+        self._said.update(cautions)

@@ -1,0 +1,97 @@
+"""One dataset as a stream. Opening it tokenizes only its first chunk, to choose its shape."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from tuning.errors import TuningError
+from tuning.log import log
+from tuning.order.windows import Arrangement, Windows
+from tuning.prepared import Prepared
+from tuning.sources.chunk import Chunk
+from tuning.sources.dataset import Source
+from tuning.spec.config import ProcessorConfig
+from tuning.store import Store, Stored, Storer, index_digest, joined_index
+from tuning.streaming.bounded import BoundedCache
+from tuning.streaming.holdout import EVALUATED_ROWS, find_holdout, first_rows, held_chunks
+from tuning.streaming.running_tally import RunningTally
+from tuning.streaming.windows import Run, Stream, StreamedWindows
+from tuning.summary import empty_side, nothing_left
+from tuning.tally import Tally
+
+_ROW_KEYS = {"text_unit", "split", "max_rows", "data_handlers", "columns", "subset", "dataset_split_name"}
+
+
+class Streamed:
+    def __init__(self, sources: tuple[Source, Source], storer: Storer, cache: BoundedCache, settings: ProcessorConfig):
+        self._source, self._own_validation = sources
+        self.config, self.tally, self._storer = self._source.dataset, Tally(storer.recipe), storer
+        first = self._first_rows(self._source.chunks(), 1)[0][-1]
+        self._first_digest = index_digest(first.index)
+        self._running = RunningTally(self.config, self.tally, first, settings.packing)
+        holdout = find_holdout(self._source, storer, settings.seed)
+        bytes_per_row = first.size / max(1, int(first.index["rows"][holdout.trains(first.index["group"])].sum()))
+        self._stream = Stream(self._source, replace(storer, cache=cache.cache), cache, holdout, bytes_per_row)
+
+    def has(self, split: str) -> bool:
+        return self.config.trains if split == "train" else self._validation is not None
+
+    def digests(self, split: str) -> dict[str, str]:
+        if split != "train" and self._validation:
+            return self._validation.digests(split)
+        return {"files": self._source.quick_digest(), "keys": self._keys_digest(), "examples": self._first_digest}
+
+    def windows(self, split: str, arrangement: Arrangement, unit: str | None) -> Windows:
+        if split != "train" and self._validation:
+            return self._validation.windows(split, arrangement, unit)
+        return StreamedWindows(self._stream, arrangement, unit, self._on_run)
+
+    def _keys_digest(self) -> str:
+        """The examples of a stream can't all be digested, so the keys that shape them are."""
+        recipe = self._storer.recipe
+        own = self.config.model_dump(include=_ROW_KEYS, exclude_defaults=True)
+        keys = [own, asdict(recipe.options), recipe.on_long_row, recipe.encoder.date.isoformat()]
+        return xxhash.xxh3_64_hexdigest(json.dumps(keys, default=lambda value: type(value).__name__).encode())
+
+    def _on_run(self, run: Run) -> None:
+        self._running.count(run)
+        if not run.following and not run.start.rows and not run.window:
+            raise self._named(empty_side("training", f"its {self.tally.rows['read']:,} rows"))
+
+    @cached_property
+    def _validation(self) -> Prepared | None:
+        """The first held-out rows of its split, and the first of its own validation data."""
+        chunks: list[Stored] = []
+        numbers: list[int] = []
+        for source, limit in self._held_out():
+            taken, count = self._first_rows(source, limit, " of its validation data")
+            start = sum(len(chunk.index) for chunk in chunks)
+            chunks, numbers = chunks + taken, [*numbers, *range(start, start + count)]
+        if not chunks:
+            return None
+        self._running.note(chunks)
+        index = joined_index(chunks)
+        log.info(f"{self.config.name}: evaluating on its first {index['rows'][numbers].sum():,} held-out rows")
+        return Prepared(self.config, self.tally, Store.holding(chunks), index, {"validation": np.array(numbers)})
+
+    def _held_out(self) -> Iterable[tuple[Iterable[Chunk], int]]:
+        if self.config.split and (share := self.config.split.validation):
+            yield held_chunks(self._source, self._stream.holdout), int(share) if share > 1 else EVALUATED_ROWS
+        if self._own_validation:
+            yield self._own_validation.chunks(), EVALUATED_ROWS
+
+    def _first_rows(self, source: Iterable[Chunk], limit: int, of: str = "") -> tuple[list[Stored], int]:
+        chunks, count = first_rows(map(self._storer.store, source), limit)
+        if not count:
+            tally = Tally(self._storer.recipe)
+            for chunk in chunks:
+                tally.add(chunk)
+            raise self._named(nothing_left(tally, of))
+        return chunks, count
+
+    def _named(self, error: TuningError) -> TuningError:
+        return TuningError(f"dataset {self.config.name!r}: {error}")
