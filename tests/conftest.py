@@ -4,6 +4,7 @@ import os
 import sys
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
 
 import pytest
 import torch

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from trl import SFTConfig
 
+from tuning.export.write import write_export
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.3-2b-instruct"
 GPT2 = "distilbert/distilgpt2"
@@ -98,3 +100,13 @@ def join_streams():
     for thread in threading.enumerate():
         if thread.name == "tuning-stream":
             thread.join()
+
+
+def tree(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def exported(data, folder):
+    """The bytes of each file of its export."""
+    write_export(data, Path(folder), 1)
+    return tree(folder)

@@ -5,16 +5,12 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support import numbered, numbers, sums, write, write_jsonl
+from tests.support import numbered, numbers, sums, tree, write, write_jsonl
 from tuning import TuningError
 from tuning.export.write import write_export
 
 OUT = Path("out")
 TEMPLATE = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
-
-
-def tree(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def batches(data, split, epochs):

@@ -117,6 +117,7 @@ def test_data_that_was_moved_and_renamed_resumes_from_another_cache(processor):
             {"chat_template": "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"},
             "the chat template differs",
         ),
+        (8, {"eos_token": "<|endoftext|>"}, "the eos_token differs"),
         (8, {"seed": 1}, "seed was 42 and is 1"),
         (8, {"packing": True}, "packing was False and is True"),
         (8, {"max_seq_length": 100}, "max_seq_length was 4096 and is 100"),
@@ -149,3 +150,12 @@ def test_a_loop_that_takes_exactly_len_batches_gets_every_epoch(processor):
     data = processor(numbered("a.jsonl", 12))
     loader = data.dataloader(4)
     assert [batch for _ in range(3) for batch in take(loader, len(loader))] == take(data.dataloader(4, epochs=3))
+
+
+def test_a_state_loaded_in_the_middle_of_a_loop_takes_effect(quick):
+    loader = quick(numbered("a.jsonl", 6)).dataloader(1)
+    start, batches = loader.state_dict(), iter(loader)
+    first = take(batches, 4)
+    loader.load_state_dict(start)
+    again = take(batches)
+    assert (again[:4], len(again)) == (first, 6)

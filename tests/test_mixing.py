@@ -1,10 +1,12 @@
+import gzip
 import itertools
 import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
-from tests.support import chat, flat, numbered, numbers, stock_templates, sums, take, trained, write_jsonl
+from tests.support import chat, flat, numbered, numbers, stock_templates, sums, take, trained, write, write_jsonl
 from tuning import TuningError, handler
 
 both_ways = pytest.mark.parametrize("streaming", [False, True], ids=["prepared", "streaming"])
@@ -225,3 +227,24 @@ def test_a_dataset_that_is_gone_or_was_replaced_is_refused(processor, streaming)
 def test_repeat_and_weights_dont_combine(quick, datasets, message):
     with pytest.raises(ValueError, match=message):
         quick(*({"data_paths": [f"{n}.jsonl"], **keys} for n, keys in enumerate(datasets)))
+
+
+@pytest.mark.parametrize("keys", [{"load_kwargs": {"encoding": "utf-8"}}, {"max_rows": 40, "split": {"validation": 9}}])
+def test_a_stream_is_repeated_and_spread_rightly_however_wrong_the_estimate_of_its_size(quick, monkeypatch, keys):
+    monkeypatch.setattr("tuning.sources.chunk.CHUNK_BYTES", 300)
+    path = write("a.jsonl.gz", gzip.compress(Path(numbered("a.jsonl", 60)).read_bytes()))
+    rows = flat(
+        quick({"data_paths": [path], "repeat": 1.5, **keys}, dataset("b", 150, 2000), streaming=True).dataloader(9)
+    )
+    count = keys.get("max_rows", 60) * 1.5
+    assert len(of(rows, 1000)) == count
+    assert abs(len(of(rows[: len(rows) // 2], 1000)) - count / 2) <= 3
+
+
+def test_a_change_from_weights_to_repeats_counts_what_the_epoch_has_had(quick):
+    loader = quick(*(dataset(f"d{n}", 50, n, sampling=1) for n in (1000, 2000)), sampling_unit="tokens").dataloader(1)
+    before = flat(loader, 24)
+    resumed = quick(*(dataset(f"d{n}", 50, n, repeat=0.5) for n in (1000, 2000))).dataloader(1)
+    resumed.load_state_dict(loader.state_dict())
+    rows = before + flat(resumed)
+    assert (len(of(rows, 1000)), len(of(rows, 2000)), len(set(rows))) == (25, 25, 50)

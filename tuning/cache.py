@@ -28,7 +28,9 @@ _OURS = re.compile(r"[0-9a-f]{32}\.(arrow|lock|[0-9a-f]{32}\.partial)")
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 # After so many seconds, a process that holds a claim is taken to hang.
 _PATIENCE = 120
-_ATTEMPTS = 3
+_ATTEMPTS = 5
+# What comes of a folder that another process deletes while we write in it.
+_BEING_CLEARED = (FileNotFoundError, FileExistsError)
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,12 @@ class Cache:
         return cls(Path(folder or os.environ.get("TUNING_CACHE") or users).expanduser().absolute())
 
     def path(self, key: object) -> Path:
-        name = xxhash.xxh3_128_hexdigest(json.dumps([_code(), key]).encode())
+        name = xxhash.xxh3_128_hexdigest(json.dumps([code_versions(), key]).encode())
         return self.folder / name[:2] / f"{name}.arrow"
 
     def offer(self, path: Path, make: Make) -> bool:
         """Write a file that is missing or was cut short, unless another process is at it. Returns whether we did."""
-        with self._errors(), suppress(FileNotFoundError):
+        with self._errors(), suppress(*_BEING_CLEARED):
             return _fill(path, make, wait=False)
         return False
 
@@ -54,7 +56,7 @@ class Cache:
         """The file's first batch, and whether we had to write it."""
         with self._errors():
             for _ in range(_ATTEMPTS - 1):
-                with suppress(FileNotFoundError):  # Another process is clearing the cache.
+                with suppress(*_BEING_CLEARED):
                     return _fetch(path, make)
             return _fetch(path, make)
 
@@ -89,7 +91,7 @@ def _fill(path: Path, make: Make, *, wait: bool) -> bool:
 
 
 @cache
-def _code() -> list[str]:
+def code_versions() -> list[str]:
     return [package_digest(), *map(version, ("transformers", "tokenizers", "jinja2"))]
 
 

@@ -1,13 +1,16 @@
 """A config's datasets, opened when they are first asked for."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from tuning.cache import Cache
+from tuning.engines.checked import wants_fast_engine
 from tuning.errors import located
+from tuning.executors.choose import choose_executor
 from tuning.export.manifest import FOLDERS, Export
 from tuning.handlers.context import Options
 from tuning.handlers.encoder import Encoder
@@ -48,7 +51,14 @@ class Catalog:
         repeats = RepeatCheck(self.settings)
         repeats.before(main for main, _ in sources.values())
         bounded = BoundedCache(self.cache, len(sources))
-        opened = [self._open(index, found, bounded) for index, found in sources.items()]
+        size = sum(source.size for found in sources.values() for source in found)
+        executor, fast = choose_executor(self.settings, size), wants_fast_engine(size)
+        with ExitStack() as cleanup:
+            cleanup.callback(executor.close)
+            storers = {index: Storer(self._recipe(index), self.cache, executor, fast) for index in sources}
+            opened = [self._open(index, found, storers[index], bounded) for index, found in sources.items()]
+            if self.settings.streaming:  # Its work has only begun.
+                cleanup.pop_all()
         repeats.after(opened)
         return opened
 
@@ -66,8 +76,7 @@ class Catalog:
 
     def _is_used(self, index: int) -> bool:
         dataset = self.config.datasets[index]
-        own_validation = dataset.validation_paths or dataset.validation_split_name or index in self.exports
-        used = bool(dataset.trains or own_validation or (dataset.split and dataset.split.validation))
+        used = dataset.trains or dataset.holds_out or index in self.exports
         if not used:
             log.info(f"{dataset.name}: left out, since its `sampling` is 0")
         return used
@@ -97,8 +106,8 @@ class Catalog:
             dataset.on_long_row or self.settings.on_long_row,
         )
 
-    def _open(self, index: int, sources: tuple[Source, Source], bounded: BoundedCache) -> Opened:
-        storer, export = Storer(self._recipe(index), self.cache), self.exports.get(index)
+    def _open(self, index: int, sources: tuple[Source, Source], storer: Storer, bounded: BoundedCache) -> Opened:
+        export = self.exports.get(index)
         if self.settings.streaming:
             return Streamed(sources, storer, bounded, self.settings)
         prepared = prepare(sources, storer, self.settings.seed)

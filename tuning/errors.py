@@ -9,13 +9,23 @@ class TuningError(Exception):
     """A mistake in a config, the data or a call. Its message gives the place, the cause and the remedy."""
 
 
-@contextmanager
-def located(place: object) -> Iterator[None]:
-    """Put `place`, if there is one, in front of any TuningError that passes through."""
-    try:
-        yield
-    except TuningError as error:
-        raise TuningError(f"{place}: {error}" if place else str(error)) from error.__cause__
+class located:
+    """Put `place`, if there is one, in front of any TuningError that passes through.
+
+    A class, because a row passes through many and a generator would cost several times as much.
+    """
+
+    __slots__ = ("_place",)
+
+    def __init__(self, place: object) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TuningError) and self._place:
+            raise TuningError(f"{self._place}: {error}") from error.__cause__
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ UNTRAINED = -100
 Ints = NDArray[np.integer[Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Example:
     input_ids: Ints
     labels: Ints
@@ -27,7 +27,8 @@ class Example:
 
     @classmethod
     def joined(cls, examples: Sequence["Example"]) -> Self:
-        return cls(*(np.concatenate([getattr(example, name) for example in examples]) for name in COLUMNS))
+        parts = [(example.input_ids, example.labels, example.seq_lengths) for example in examples]
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -40,12 +41,14 @@ class Example:
     def trained_tokens(self) -> int:
         """Nothing predicts a document's first token, so its label doesn't count."""
         trained = self.labels != UNTRAINED
-        starts = np.cumsum(self.seq_lengths) - self.seq_lengths
-        return int(trained.sum() - trained[starts].sum()) if len(self) else 0
+        if len(self.seq_lengths) > 1:
+            trained[self.seq_lengths.cumsum()[:-1]] = False
+        return int(np.count_nonzero(trained[1:]))
 
     def digest(self) -> int:
-        values = np.concatenate([self.input_ids, self.labels, self.seq_lengths])
-        return xxhash.xxh3_64_intdigest(values.astype("<i4").tobytes())
+        return xxhash.xxh3_64_intdigest(
+            np.concatenate((self.input_ids, self.labels, self.seq_lengths), dtype="<i4").data
+        )
 
 
 COLUMNS = ("input_ids", "labels", "seq_lengths")
@@ -56,16 +59,37 @@ def to_columns(examples: Sequence[Example]) -> dict[str, pa.Array]:
 
 
 def _list_array(lists: list[Ints]) -> pa.Array:
-    offsets = np.cumsum([0, *map(len, lists)])
-    values = np.concatenate([np.empty(0, np.int32), *lists])
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), pa.array(values, pa.int32()))
+    offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
+    values = np.concatenate([np.empty(0, np.int32), *lists], dtype=np.int32)
+    return pa.Array.from_buffers(
+        pa.list_(pa.int32()), len(lists), [None, pa.py_buffer(offsets)], children=[to_arrow(values)]
+    )
+
+
+def to_arrow(values: NDArray[Any]) -> pa.Array:
+    """`pa.array` would import pandas, which takes as long as tokenizing ten megabytes. So would `to_numpy`."""
+    kind, data = pa.from_numpy_dtype(values.dtype), pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(kind, len(values), [None, data])
+
+
+def to_numpy(array: pa.Array) -> Ints:
+    return cast(Ints, np.from_dlpack(array))
+
+
+def list_parts(array: pa.ListArray) -> tuple[Ints, Ints]:
+    """Its offsets and its values."""
+    return to_numpy(array.offsets), to_numpy(array.values)
 
 
 class ExampleTable:
     """Reads single examples from such columns without copying them."""
 
     def __init__(self, table: pa.RecordBatch) -> None:
-        self._columns = [(table[name].offsets.to_numpy(), table[name].values.to_numpy()) for name in COLUMNS]
+        (self._tokens, self._ids), (_, self._labels), (self._documents, self._lengths) = (
+            list_parts(table[name]) for name in COLUMNS
+        )
 
     def __getitem__(self, index: int) -> Example:
-        return Example(*(values[offsets[index] : offsets[index + 1]] for offsets, values in self._columns))
+        start, end = self._tokens[index : index + 2].tolist()
+        first, last = self._documents[index : index + 2].tolist()
+        return Example(self._ids[start:end], self._labels[start:end], self._lengths[first:last])

@@ -112,6 +112,9 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
         self._steps.stop = replace(self.stop, epoch=self._cursor.first_epoch + (self._epochs or math.inf))
         for batch, self._cursor.position in super().__iter__():
             yield batch
+            if self._just_loaded:  # A state was loaded in the middle of the loop.
+                yield from self
+                return
         self._close_iteration()
 
     def _close_iteration(self) -> None:

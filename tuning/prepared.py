@@ -16,7 +16,8 @@ from tuning.order.split import split_examples, subset
 from tuning.order.windows import Arrangement, ExportedWindows, Members, PreparedWindows, Windows
 from tuning.sources.dataset import Source
 from tuning.spec.dataset import DataSetConfig
-from tuning.store import UNITS, Store, Stored, Storer, index_digest
+from tuning.store import Store, Storer
+from tuning.stored import UNITS, Stored, index_digest
 from tuning.summary import announce_counts, announce_layout, empty_side, find_cautions, nothing_left
 from tuning.tally import Tally
 
@@ -51,8 +52,10 @@ class Prepared:
 
 
 def prepare(sources: tuple[Source, Source], storer: Storer, seed: int) -> Prepared:
-    config, tally = sources[0].dataset, Tally(storer.recipe)
+    config, tally, was_fast = sources[0].dataset, Tally(storer.recipe), storer.fast
     main, own_validation = (_indexes(_with_progress(source, storer), tally) for source in sources)
+    if storer.fast != was_fast:  # It was wrong on a sample, and so may be on rows that weren't sampled.
+        return prepare(sources, storer, seed)
     files, indexes = [path for path, _ in main + own_validation], [index for _, index in main + own_validation]
     sizes = [len(index) for index in indexes]
     end = sum(sizes[: len(main)])

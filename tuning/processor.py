@@ -64,7 +64,11 @@ class DataProcessor:
         sequence = self.sequence(split)
         if self.settings.streaming:
             features = Features({**dict.fromkeys(sequence.columns, List(Value("int32"))), "dataset": Value("string")})
-            again = {"config": self.config, "tokenizer": self.encoder.tokenizer, "split": split}
+            again = {
+                "config": self.config.overridden({"type": self.settings.type}, {}),
+                "tokenizer": self.encoder.tokenizer,
+                "split": split,
+            }
             return IterableDataset.from_generator(_first_epoch, features, again)
         path = self._cache.path([sequence.fingerprint.model_dump(), sequence.columns])
         self._cache.fetch(path, lambda: sequence.next_epoch(sequence.mix.start()))
@@ -107,7 +111,13 @@ class DataProcessor:
     @property
     def splits(self) -> list[str]:
         """`train`, and `validation` if there is any."""
-        return ["train", *["validation"] * bool(self.opened and self._catalog.members("validation"))]
+        if self.is_plugged:
+            held = experimental.takes(self.settings.type, "split") and any(
+                one.holds_out for one in self.config.datasets
+            )
+        else:
+            held = bool(self._catalog.members("validation"))
+        return ["train", *["validation"] * held]
 
     @property
     def opened(self) -> list[Opened]:
@@ -159,7 +169,11 @@ class DataProcessor:
     @cached_property
     def _mixer(self) -> Mixer:
         settings = self.settings.model_copy(update={"max_seq_length": self.max_seq_length})
-        encoding = {"tokenizer": self.encoder.vocabulary_digest, "chat template": self.encoder.template_digest}
+        encoding = {
+            "tokenizer": self.encoder.vocabulary_digest,
+            "chat template": self.encoder.template_digest,
+            "eos_token": str(self.encoder.special_tokens.get("eos_token")),
+        }
         return Mixer(settings, encoding, [dataset.name for dataset in self.config.datasets], self.packed)
 
     def _unplugged(self) -> "DataProcessor":

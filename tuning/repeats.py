@@ -7,7 +7,7 @@ from tuning.opened import Opened
 from tuning.sources.dataset import Source
 from tuning.spec.config import ProcessorConfig
 from tuning.spec.dataset import DataSetConfig, Split
-from tuning.store import UNITS
+from tuning.stored import UNITS
 
 MANY_PASSES = 10
 

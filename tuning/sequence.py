@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 
 from tuning.examples import Example, to_columns
@@ -54,7 +55,13 @@ class ExampleSequence:
 
     def _batch(self, examples: list[Example], names: list[str]) -> pa.RecordBatch:
         columns = to_columns(examples)
-        return pa.record_batch({**{name: columns[name] for name in self.columns}, "dataset": names})
+        return pa.record_batch({**{name: columns[name] for name in self.columns}, "dataset": _strings(names)})
+
+
+def _strings(texts: list[str]) -> pa.Array:
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
 def gather(draw: Draw) -> Example:

@@ -1,64 +1,27 @@
 """A dataset's examples: its chunks, run through the handlers into the cache, and read back by number."""
 
-import json
+import bisect
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import numpy as np
-import pyarrow as pa
-import xxhash
-
-from tuning.cache import Cache, Make, read_batch
+from tuning.cache import Cache, read_batch
+from tuning.engines.checked import fast_engine_version
 from tuning.errors import file_errors
-from tuning.examples import UNTRAINED, Example, ExampleTable, Ints, to_columns
-from tuning.handlers.pipeline import Recipe, process
+from tuning.examples import Example, ExampleTable
+from tuning.executors.job import Executor, Job, Pending
+from tuning.handlers.pipeline import Recipe
 from tuning.handlers.shapes import Layout
+from tuning.log import log
 from tuning.sources.chunk import Chunk
+from tuning.stored import Stored
 
-# What the order needs to know of an example. A row is counted at its first example.
-INDEX = np.dtype(
-    [("length", "i4"), ("trained", "i4"), ("masked", "u1"), ("rows", "u1"), ("group", "u8"), ("digest", "u8")]
-)
-# The field that each `sampling_unit` counts.
-UNITS = {"rows": "rows", "tokens": "length", "trained_tokens": "trained"}
-
-# How far a process works ahead of a chunk that another has claimed.
+# How far a process works ahead of a chunk that another has claimed, beyond the chunks that its own workers hold.
 _LOOKAHEAD = 32
-
-
-def index_digest(entries: np.ndarray) -> str:
-    return xxhash.xxh3_64_hexdigest(entries["digest"].astype("<u8").tobytes() + entries["rows"].tobytes())
-
-
-@dataclass(frozen=True)
-class Stored:
-    """One chunk's examples."""
-
-    path: Path
-    batch: pa.RecordBatch
-    size: int
-    """That of the chunk."""
-    is_new: bool
-
-    @cached_property
-    def index(self) -> np.ndarray:
-        return np.rec.fromarrays([self.batch[name].to_numpy() for name in INDEX.names or ()], dtype=INDEX)
-
-    @cached_property
-    def notes(self) -> dict[str, Any]:
-        return dict(json.loads(self.batch.schema.metadata[b"notes"]))
-
-    @property
-    def layout(self) -> Layout | None:
-        return Layout(**self.notes["layout"]) if self.notes["layout"] else None
-
-
-def joined_index(chunks: Iterable[Stored]) -> np.ndarray:
-    return np.concatenate([np.empty(0, INDEX), *(chunk.index for chunk in chunks)])
 
 
 @dataclass
@@ -67,53 +30,73 @@ class Storer:
 
     recipe: Recipe
     cache: Cache
+    executor: Executor
+    fast: bool
+    """Whether the fast engine may be used. After a mismatch it is off, and its files go unused."""
     layout: Layout | None = None
 
     def store(self, chunk: Chunk) -> Stored:
-        return self._fetch(*self._job(chunk), chunk.size, False)
+        return next(self.store_all([chunk]))
 
     def store_all(self, chunks: Iterable[Chunk]) -> Iterator[Stored]:
         """In order. A chunk that another process has claimed is passed over at first, so that ranks share the work."""
-        pending: deque[tuple[Path, Make, int, bool]] = deque()
-        for chunk in chunks:
-            path, make = self._job(chunk)
-            pending.append((path, make, chunk.size, self.cache.offer(path, make)))
-            while pending and (len(pending) > _LOOKAHEAD or not self.layout or pending[0][0].exists()):
-                yield self._fetch(*pending.popleft())
-        yield from (self._fetch(*job) for job in pending)
+        waiting: deque[tuple[Job, Pending | None]] = deque()
+        for job in map(self._job, chunks):
+            waiting.append((job, None if job.path.exists() else self.executor.submit(self.recipe, job)))
+            limit = _LOOKAHEAD + self.executor.in_flight if self.layout else 0
+            while waiting and (len(waiting) > limit or waiting[0][0].path.exists()):
+                yield self._fetch(*waiting.popleft())
+        while waiting:
+            yield self._fetch(*waiting.popleft())
 
-    def _job(self, chunk: Chunk) -> tuple[Path, Make]:
-        key = [chunk.digest(), self.recipe.describe(), self.layout and asdict(self.layout)]
-        return self.cache.path(key), partial(_batches, chunk, self.recipe, self.layout)
+    @cached_property
+    def _description(self) -> object:
+        return self.recipe.describe()
 
-    def _fetch(self, path: Path, make: Make, size: int, is_new: bool) -> Stored:
-        batch, written = self.cache.fetch(path, make)
-        stored = Stored(path, batch, size, is_new or written)
+    def _job(self, chunk: Chunk) -> Job:
+        key = [
+            chunk.digest(),
+            self._description,
+            self.layout and asdict(self.layout),
+            self.fast and fast_engine_version(),
+        ]
+        return Job(chunk, self.layout, self.fast, self.cache, self.cache.path(key))
+
+    def _fetch(self, job: Job, pending: Pending | None) -> Stored:
+        """Whatever the executor failed at is done here, where an error in a row is raised as it is."""
+        outcome = pending() if pending else None
+        batch, written = self.cache.fetch(job.path, partial(job.batches, self.recipe))
+        if written and outcome:
+            self.executor.note_redone(outcome)
+        stored = Stored(job.path, batch, job.chunk.size, written or bool(outcome and outcome.written))
         self.layout = self.layout or stored.layout
+        if self.fast and (text := stored.usage.mismatch):
+            self.fast = False
+            log.warning(f"fastokens differs from the tokenizer on {text}, so the Hugging Face tokenizer takes over")
         return stored
 
 
 @dataclass(frozen=True)
 class Store:
     files: list[Path]
-    starts: Ints
+    starts: list[int]
     """The number of each file's first example."""
     open: Callable[[Path], ExampleTable]
 
     @classmethod
     def on_demand(cls, files: list[Path], sizes: Sequence[int]) -> Self:
         """For more files than a process may map."""
-        return cls(files, np.cumsum([0, *sizes[:-1]]), _open)
+        return cls(files, [0, *itertools.accumulate(sizes[:-1])], _open)
 
     @classmethod
     def holding(cls, chunks: Sequence[Stored]) -> Self:
         """Its files may be deleted while it is in use, and their memory is given back with it."""
         tables = {chunk.path: ExampleTable(chunk.batch) for chunk in chunks}
-        starts = np.cumsum([0, *(len(chunk.index) for chunk in chunks[:-1])])
+        starts = [0, *itertools.accumulate(len(chunk.index) for chunk in chunks[:-1])]
         return cls([chunk.path for chunk in chunks], starts, tables.__getitem__)
 
     def __getitem__(self, number: int) -> Example:
-        file = int(self.starts.searchsorted(number, "right")) - 1
+        file = bisect.bisect_right(self.starts, number) - 1
         return self.open(self.files[file])[number - self.starts[file]]
 
 
@@ -122,26 +105,3 @@ class Store:
 def _open(path: Path) -> ExampleTable:
     with file_errors(f"read {path}", "If the cache was cleared, start again."):
         return ExampleTable(read_batch(path))
-
-
-def _batches(chunk: Chunk, recipe: Recipe, layout: Layout | None) -> list[pa.RecordBatch]:
-    with recipe.encoder.lock:
-        result = process(chunk, recipe, layout)
-    examples = [example for row in result.rows for example in row.examples]
-    index = np.array([entry for row in result.rows for entry in _entries(*row)], INDEX)
-    notes = {
-        "layout": result.layout and asdict(result.layout),
-        "column_names": result.column_names,
-        "counts": result.context.counts,
-        "dropped": result.context.dropped,
-        "unread": sorted(result.context.unread),
-        "stops": sorted(result.context.stops),
-    }
-    columns = to_columns(examples) | {name: index[name] for name in INDEX.names or ()}
-    return [pa.record_batch(columns, metadata={"notes": json.dumps(notes)})]
-
-
-def _entries(group: int, examples: list[Example]) -> Iterator[tuple[int, ...]]:
-    for number, example in enumerate(examples):
-        masked = bool((example.labels[1:] == UNTRAINED).any())
-        yield len(example), example.trained_tokens, masked, number == 0, group, example.digest()

@@ -21,6 +21,8 @@ def announce_layout(name: str, tally: Tally) -> None:
     ignored = [column for column in tally.column_names if column not in used]
     others = f" (ignoring {listed(ignored)})" if ignored else ""
     log.info(f"{name}: shape {shape}, from {listed(used)}{others}; training {_trains(tally)}")
+    if tally.engine_refusal:
+        log.info(f"{name}: using the Hugging Face tokenizer, not the faster fastokens, since {tally.engine_refusal}")
 
 
 def announce_counts(name: str, tally: Tally, when: str = "") -> None:
@@ -31,6 +33,8 @@ def announce_counts(name: str, tally: Tally, when: str = "") -> None:
         f"{rows['validation']:,} held out{unused}; {train['trained']:,} of {train['length']:,} tokens trained; "
         f"{counts['chunks'] - counts['new_chunks']} of {counts['chunks']} chunks from the cache"
     )
+    if counts["declined"]:
+        log.info(f"{name}: {counts['declined']:,} texts that fastokens can't take went to the Hugging Face tokenizer")
     if losses := _losses(tally):
         (log.warning if _loses_much(tally) else log.info)(f"{name}: {losses}")
 
@@ -96,6 +100,6 @@ def find_label_cautions(tally: Tally) -> list[str]:
     is_chat = tally.layout.form.shape in ("chat", "instruction")
     if is_chat and not tally.stops:
         cautions.append("no reply ends in a trained stop token, so the model won't learn to stop. Check the template")
-    source = str(recipe.encoder.tokenizer.chat_template)
+    source = str(recipe.encoder.chat_template)
     unread = {name for name in recipe.options.chat_template_kwargs if is_chat and name not in source} | tally.unread
     return cautions + [f"the chat template doesn't read {name!r}, so the model won't see it" for name in sorted(unread)]

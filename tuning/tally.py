@@ -8,7 +8,7 @@ import numpy as np
 
 from tuning.handlers.pipeline import Recipe
 from tuning.handlers.shapes import Layout
-from tuning.store import Stored
+from tuning.stored import Stored
 
 LOSSES = ("examples_cut", "tokens_cut", "examples_dropped", "trained_tokens_lost")
 
@@ -19,17 +19,19 @@ class Tally:
     found_layout: Layout | None = None
     column_names: dict[str, None] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
-    """Those of the handlers' context, the `chunks` and `new_chunks`, and `all_trained_tokens`."""
+    """Those of the handlers' context, the `chunks` and `new_chunks`, `all_trained_tokens`, and texts `declined`."""
     dropped: Counter[str] = field(default_factory=Counter)
     stops: set[str] = field(default_factory=set)
     unread: set[str] = field(default_factory=set)
     masked: bool = False
+    engine_refusal: str = ""
     sides: dict[str, Counter[str]] = field(default_factory=lambda: {"train": Counter(), "validation": Counter()})
 
     def add(self, chunk: Stored) -> None:
         self.note(chunk)
         self.counts.update(chunk.notes["counts"])
         self.counts.update(chunks=1, new_chunks=chunk.is_new, all_trained_tokens=int(chunk.index["trained"].sum()))
+        self.counts["declined"] += chunk.usage.declined
         self.dropped.update(chunk.notes["dropped"])
 
     def note(self, chunk: Stored) -> None:
@@ -38,6 +40,7 @@ class Tally:
         self.column_names |= dict.fromkeys(chunk.notes["column_names"])
         self.stops.update(chunk.notes["stops"])
         self.unread.update(chunk.notes["unread"])
+        self.engine_refusal = self.engine_refusal or chunk.usage.refusal
         self.masked |= bool(chunk.index["masked"].any())
 
     def assign(self, side: str, entries: np.ndarray) -> None:

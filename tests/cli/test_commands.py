@@ -61,6 +61,8 @@ def test_heavy_libraries_load_only_when_needed(tiny_model):
     loaded = imported("prepare", "--data-config", config, "--model", tiny_model, "--output-dir", "out")
     assert "transformers" in loaded
     assert "trl" not in loaded
+    plain = imported("prepare", "--data-path", "a.jsonl", "--model", tiny_model, "--output-dir", "out")
+    assert not {"torch", "pandas", "datasets", "loky"} & plain
 
 
 def test_validate(tuning, caplog):

@@ -14,6 +14,7 @@ from tests.support import flat, join_streams, numbered, numbers, sums, take, wri
 from tuning import DataConfig, DataProcessor, TuningError, handler
 from tuning.cache import Cache
 from tuning.export.write import write_export
+from tuning.handlers.registry import load_plugin
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 
@@ -241,3 +242,29 @@ Ahead(lambda count: [time.sleep(0.01) for _ in until_exit(range(count))]).begin(
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60, check=True)
     assert done.stderr == b""
+
+
+def test_a_resume_sees_a_handlers_own_code_but_not_the_rest_of_its_file_or_the_order_of_keys(quick):
+    def loader(preamble, limit, arguments):
+        body = f"def keep(row, *, a: int, b: int):\n    return row if row['input_ids'][0] < {limit} else None\n"
+        load_plugin(write(f"{len(preamble)}{limit}.py", f"from tuning import handler\n{preamble}\n@handler\n{body}"))
+        steps = [{"name": "keep", "arguments": arguments}]
+        return quick({"data_paths": ["a.jsonl"], "data_handlers": steps}, streaming=True, shuffle=False).dataloader(1)
+
+    numbered("a.jsonl", 60)
+    first, same = loader("", 2000, {"a": 1, "b": 2}), loader("RATE = 3", 2000, {"b": 2, "a": 1})
+    take(first, 2)
+    same.load_state_dict(first.state_dict())
+    assert flat(same) == list(range(1002, 1060))
+    with pytest.raises(TuningError, match="the handlers, split or other keys of 'a' differ"):
+        loader("", 1040, {"a": 1, "b": 2}).load_state_dict(first.state_dict())
+
+
+def test_a_changed_file_of_a_repository_is_refused(quick):
+    write("repo/README.md", "---\nconfigs:\n- config_name: default\n  data_files: '*.jsonl'\n---\n")
+    numbered("repo/0.jsonl", 30)
+    numbered("repo/1.jsonl", 30, 2000)
+    state = quick("repo", streaming=True).dataloader(1).state_dict()
+    numbered("repo/1.jsonl", 7, 3000)
+    with pytest.raises(TuningError, match="the data of 'repo' differs"):
+        quick("repo", streaming=True).dataloader(1).load_state_dict(state)

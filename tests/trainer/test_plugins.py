@@ -1,11 +1,11 @@
 import itertools
-import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.support import config, history, numbered, take, write
+from tests.support import config, history, numbered, take
 from tuning import StatefulSFTTrainer, TuningError, experimental
 from tuning.experimental import BaseDataLoader, register_dataloader
 from tuning.export.write import write_export
@@ -64,11 +64,10 @@ def test_a_stateful_loader_resumes_exactly_also_from_the_end_of_a_pass(plugged, 
     assert [entry["epoch"] for entry in history(whole)] == [step / 4 for step in range(1, 11)]
     for step in (4, 6):
         assert history(train(data, config("again", **options), f"out/checkpoint-{step}")) == history(whole)
-    state = json.loads(Path("out/checkpoint-2/trainer_state.json").read_text())
-    state["stateful_callbacks"]["tuning"]["plugin"][1] = 8
-    write("out/checkpoint-2/trainer_state.json", json.dumps(state))
-    with pytest.raises(TuningError, match="per rank, and was saved on 8"):
-        train(data, config(**options), "out/checkpoint-2")
+    with pytest.raises(TuningError, match=r"of 1 rank\(s\) with batches of 2, not of 1 rank\(s\) with batches of 4"):
+        train(data, config(**options, per_device_train_batch_size=4), "out/checkpoint-2")
+    last = history(train(data, config("short", num_train_epochs=1, gradient_accumulation_steps=3)))[-1]
+    assert (last["step"], last["epoch"], last["num_tokens"]) == (2, 1, 4 * 3)
 
 
 def test_a_loader_without_state_trains_and_says_that_it_cant_resume(plugged, train, caplog):
@@ -88,6 +87,7 @@ def test_a_plugin_may_build_on_our_loader(plugged, processor, train):
 
     dataset = {"data_paths": [numbered("a.jsonl", 8)], "split": {"validation": 2}}
     data, options = plugged(ours, dataset), {"num_train_epochs": 2, "eval_strategy": "epoch", **SAVING}
+    assert data.splits == ["train", "validation"]
     assert take(data.dataloader(2)) == take(processor(dataset).dataloader(2))
     plain, resumed = train(processor(dataset), config("plain", **options)), train(data, config(**options))
     resumed = train(data, config("again", **options), "out/checkpoint-4")
@@ -95,15 +95,16 @@ def test_a_plugin_may_build_on_our_loader(plugged, processor, train):
         assert [e.get(key, 0) for e in history(resumed)] == pytest.approx([e.get(key, 0) for e in history(plain)])
 
 
-def test_batches_of_another_form_reach_a_trainer_that_reads_them(plugged, tiny_model):
-    class Pairs(StatefulSFTTrainer):
+@pytest.mark.parametrize("form", [lambda ids: ids, lambda ids: (ids, "note"), lambda ids: SimpleNamespace(ids=ids)])
+def test_batches_of_another_form_reach_a_trainer_that_reads_them(plugged, tiny_model, form):
+    class Own(StatefulSFTTrainer):
         def compute_loss(self, model, inputs, **_):
-            seen.append(inputs[1])
-            return model(inputs[0], labels=inputs[0]).loss
+            seen.append(str(inputs))
+            return model(**batch(5)).loss
 
-    seen, data = [], plugged(lambda: ((batch(n)["input_ids"], f"note {n}") for n in itertools.count()))
-    Pairs(tiny_model, config(max_steps=2), data).train()
-    assert seen == ["note 0", "note 1"]
+    seen, data = [], plugged(lambda: (form(batch(n)["input_ids"]) for n in itertools.count()))
+    Own(tiny_model, config(max_steps=2), data).train()
+    assert seen == [str(form(batch(n)["input_ids"])) for n in (0, 1)]
 
 
 class Exotic(Counting):

@@ -1,6 +1,6 @@
 """A conversation, in the one form that templates take."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tuning.spec.dataset import TrainOn
@@ -12,14 +12,14 @@ Span = tuple[int, int]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Conversation:
     messages: list[Message]
     variables: dict[str, Any] = field(default_factory=dict)
     """What else the template gets: `tools`, `documents` and the `chat_template_kwargs`."""
 
     def with_messages(self, messages: list[Message]) -> "Conversation":
-        return replace(self, messages=messages)
+        return Conversation(messages, self.variables)
 
     @property
     def replies(self) -> list[int]:
@@ -27,5 +27,9 @@ class Conversation:
 
     def trained(self, train_on: TrainOn) -> set[int]:
         """The messages to train. One that has its own `train` decides for itself."""
-        usual = {"assistant": self.replies, "last_assistant": self.replies[-1:], "all": range(len(self.messages))}
-        return {index for index, message in enumerate(self.messages) if message.get("train", index in usual[train_on])}
+        usual = (
+            range(len(self.messages))
+            if train_on == "all"
+            else self.replies[-1 if train_on == "last_assistant" else 0 :]
+        )
+        return {index for index, message in enumerate(self.messages) if message.get("train", index in usual)}

@@ -4,7 +4,6 @@ The spans are found in a rendering with stand-ins for all texts, and then checke
 searched for, so it doesn't matter what the messages quote.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ _REMEMBERED = 1024
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Masked:
     text: str
     spans: list[Span]
@@ -106,7 +105,7 @@ def _with_reasoning_apart(message: Message) -> Message:
 
 
 def _remembered(memory: dict[str, Value], key: Any, make: Callable[[], Value]) -> Value:
-    name = json.dumps(key, default=str)
+    name = repr(key)
     if name not in memory:
         if len(memory) >= _REMEMBERED:
             memory.clear()

@@ -13,6 +13,7 @@ _ROLES = {
     **{"human": "user", "gpt": "assistant", "function_call": "assistant"},
     **dict.fromkeys(("observation", "function", "ipython"), "tool"),
 }
+_PLAIN_SPEAKERS = ("user", "assistant", "system", "human", "gpt")
 _PARTS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
     **{"reasoning": "reasoning", "thinking": "reasoning", "tool_call": "tool_call"},
@@ -33,6 +34,9 @@ def holds_messages(value: object) -> bool:
 def read_messages(value: object) -> list[Message]:
     messages: list[Message] = []
     for number, item in enumerate(read_list(value, "messages"), 1):
+        if plain := _plain(item):
+            messages.append(plain)
+            continue
         with located(f"message {number}"):
             given = read_object(item, "a `role` and a `content`")
             speaker = _speaker(given)
@@ -40,6 +44,15 @@ def read_messages(value: object) -> list[Message]:
             _require_content(parsed(item), message)
             _append(messages, message, speaker)
     return messages
+
+
+def _plain(item: object) -> Message | None:
+    """Nearly every message is only a speaker and a text, and reading those in full would cost more than tokenizing."""
+    if type(item) is dict and len(item) == 2:
+        speaker, text = (item["role"], item.get("content")) if "role" in item else (item.get("from"), item.get("value"))
+        if type(text) is str and speaker in _PLAIN_SPEAKERS:
+            return {"role": _ROLES[speaker], "content": text}
+    return None
 
 
 def _require_content(item: dict[str, Any], message: Message) -> None:

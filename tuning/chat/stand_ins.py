@@ -7,6 +7,7 @@ import bisect
 import json
 import re
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from tuning.chat.conversation import REASONING_KEYS, Conversation, Message
@@ -18,11 +19,13 @@ _ANY_STAND_IN = re.compile(_STAND_IN.format(r"(\d+)"))
 _THINK_TAG = re.compile(r"(</?think>)")
 
 
+@cache
 def stand_in(number: int) -> str:
     return _STAND_IN.format(number)
 
 
-class Slot(NamedTuple):
+@dataclass(slots=True)
+class Slot:
     """What a stand-in stands for."""
 
     message: int
@@ -74,13 +77,14 @@ class Skeleton:
         return reply
 
     def _content(self, index: int, reply: Message) -> str:
-        *thoughts, answer = _THINK_TAG.split(reply["content"])
-        inline = [
-            part if odd % 2 else self._replace(part, Slot(index, "reasoning")) for odd, part in enumerate(thoughts)
-        ]
+        inline, answer = "", reply["content"]
+        if "think>" in answer:
+            *thoughts, answer = _THINK_TAG.split(answer)
+            slot = Slot(index, "reasoning")
+            inline = "".join(part if odd % 2 else self._replace(part, slot) for odd, part in enumerate(thoughts))
         # Some templates close the reasoning as they close a turn, so even a blank answer must show where it stands.
         even_blank = REASONING_KEYS[0] in reply and "tool_calls" not in reply
-        return "".join(inline) + self._replace(answer, Slot(index, "text"), even_blank=even_blank)
+        return inline + self._replace(answer, Slot(index, "text"), even_blank=even_blank)
 
     def _nested(self, value: Any, slot: Slot) -> Any:
         if isinstance(value, dict):
@@ -95,7 +99,8 @@ class Skeleton:
             return text
         self.slots.append(slot)
         self.texts.append(core)
-        return text.replace(core, stand_in(len(self.texts) - 1), 1)
+        word = stand_in(len(self.texts) - 1)
+        return word if core is text else text.replace(core, word, 1)
 
 
 class Alignment:
@@ -103,10 +108,10 @@ class Alignment:
 
     def __init__(self, skeleton: Skeleton, rendering: str, marks: list[Mark], text: str) -> None:
         self._ends, self._shifts = [0], [0]
-        starts = [*(mark.start for mark in marks), len(rendering)]
+        starts = [mark.start for mark in marks] + [len(rendering)]
         matches = text.startswith(rendering[: starts[0]])
         for mark, next_start in zip(marks, starts[1:], strict=True):
-            start, frame = self[mark.start], rendering[mark.end : next_start]
+            start, frame = mark.start + self._shifts[-1], rendering[mark.end : next_start]
             slot, value = skeleton.slots[mark.number], skeleton.texts[mark.number]
             end = _written_end(text, start, value, frame)
             if end is None:

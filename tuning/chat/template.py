@@ -1,18 +1,14 @@
-"""A chat template, rendered as transformers renders it, but on a day of our choosing.
-
-Its compiled templates are private, but `apply_chat_template` gives no way to replace the clock.
-"""
+"""A chat template, rendered as transformers renders it, but on a day of our choosing."""
 
 import datetime
 import itertools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from tuning.chat.conversation import Conversation, Span
+from tuning.chat.environment import compiled
 from tuning.errors import TuningError, described
 
 _MARKER = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -32,7 +28,7 @@ class ChatTemplate:
 
     def __post_init__(self) -> None:
         try:
-            _compiled(self.source)
+            compiled(self.source)
         except Exception as error:
             raise TuningError(f"the chat template is not valid Jinja: {described(error)}") from error
 
@@ -44,8 +40,10 @@ class ChatTemplate:
         return self.render_with(self._variables(conversation) | {"add_generation_prompt": add_generation_prompt})
 
     def render_with(self, variables: dict[str, Any]) -> str:
-        with _refusals():
-            return str(_compiled(self.source).render(self._constants() | variables))
+        try:
+            return compiled(self.source).render(self._constants() | variables)
+        except Exception as error:
+            raise unsuited(f"refuses the conversation ({described(error)})") from error
 
     def marked_spans(self, conversation: Conversation) -> list[Span]:
         """What its `{% generation %}` blocks cover. transformers' own offsets are wrong for a block in a macro."""
@@ -62,17 +60,3 @@ class ChatTemplate:
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         return {"tools": None, "documents": None, **conversation.variables, "messages": conversation.messages}
-
-
-@contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise unsuited(f"refuses the conversation ({described(error)})") from error
-
-
-def _compiled(source: str) -> Any:
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    return _compile_jinja_template(source)  # It keeps what it has compiled.

@@ -1,16 +1,18 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `validate` answer at once."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from tuning.cli.flags import DataFlags, Model, open_data, with_data_flags
+from tuning.cli.light import without_torch
 from tuning.errors import TuningError, file_errors
 from tuning.experimental import check_type
+from tuning.files import as_path
 from tuning.log import SPEAKS, log
 from tuning.spec.config import PRESETS, DataConfig, preset_text
 
@@ -27,7 +29,7 @@ app = typer.Typer(
 @with_data_flags
 def prepare(
     model: Model,
-    output_dir: Annotated[Path, Option(help="Where the export goes.")],
+    output_dir: Annotated[str, Option(help="Where the export goes: a folder, or a URL such as s3://bucket/export.")],
     flags: DataFlags,
     epochs: Annotated[int, Option(min=1, help="How many epochs to export.")] = 1,
 ) -> None:
@@ -35,7 +37,9 @@ def prepare(
     config = flags.config()
     from tuning.export.write import write_export
 
-    manifest = write_export(open_data(config, model), output_dir, epochs)
+    # A handler might need a model.
+    with nullcontext() if any(dataset.data_handlers for dataset in config.datasets) else without_torch():
+        manifest = write_export(open_data(config, model), as_path(output_dir), epochs)
     train, validation = (sum(shard.examples for shard in shards) for shards in manifest.shards.values())
     print(f"Exported {train:,} training and {validation:,} validation examples to {output_dir}")
 

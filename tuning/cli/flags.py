@@ -53,6 +53,8 @@ class DataFlags:
     on_long_row: Annotated[str | None, Option(help="truncate, split, drop or error.")] = None
     dataset_text_field: Annotated[str | None, Option(help="Train this column as plain text.")] = None
     cache_dir: Annotated[str | None, Option(help="Where tokenized chunks are kept.")] = None
+    num_proc: Annotated[int | None, Option("--num-proc", "--dataset-num-proc", help="Processes that tokenize.")] = None
+    executor: Annotated[str | None, Option(help="Where they run: local or ray.")] = None
 
     def config(self) -> DataConfig:
         for plugin in self.plugin or ():

@@ -4,11 +4,12 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel
 
 from tuning.errors import TuningError, file_errors
+from tuning.files import as_path, children, kind_of, open_binary, retried
 from tuning.spec.config import DataSetConfig, ProcessorConfig
 
 VERSION = 1
@@ -47,13 +48,21 @@ class Manifest(BaseModel):
 
 
 def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with open_binary(path) as file:
+        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
 
 
 def holds_manifest(folder: Path) -> bool:
     """Whether the folder has a manifest of ours, and not just a file of that name."""
-    return (folder / MANIFEST).is_file() and b'"tuning-export"' in (folder / MANIFEST).read_bytes()[:100]
+    path = folder / MANIFEST
+    return kind_of(path) == "file" and b'"tuning-export"' in retried(path, path.read_bytes)[:100]
+
+
+def _looks_exported(folder: Path) -> bool:
+    with file_errors(f"read {folder}"):
+        return kind_of(folder) == "directory" and (
+            holds_manifest(folder) or kind_of(folder / FOLDERS["train"]) == "directory"
+        )
 
 
 @dataclass(frozen=True)
@@ -64,8 +73,8 @@ class Export:
     @classmethod
     def named_by(cls, dataset: DataSetConfig) -> Self | None:
         """The export that is this dataset's path, if it is one."""
-        paths = [Path(path).expanduser() for path in dataset.data_paths]
-        folder = next((path for path in paths if holds_manifest(path) or (path / FOLDERS["train"]).is_dir()), None)
+        paths = [as_path(path) for path in dataset.data_paths]
+        folder = next(filter(_looks_exported, paths), None)
         if folder is None:
             return None
         others = dataset.model_dump(exclude_defaults=True).keys() - _READING_KEYS
@@ -99,7 +108,8 @@ class Export:
         """The shards of one split, once they are found to be those of the manifest."""
         expected = {self.folder / shard.file: shard.sha256 for shard in self.manifest.shards[split]}
         with file_errors(f"read {self.folder}"):
-            found = {path: sha256(path) for path in (self.folder / FOLDERS[split]).glob("*.parquet")}
+            files = children(folder) if kind_of(folder := self.folder / FOLDERS[split]) else []
+            found = {path: sha256(path) for path, _ in files if path.suffix == ".parquet"}
         for path in sorted(expected.keys() | found.keys()):
             if expected.get(path) != found.get(path):
                 fault = "is missing" if path not in found else "has changed" if path in expected else "isn't listed"
@@ -114,11 +124,11 @@ def _read_manifest(folder: Path) -> Manifest:
             f"export. Prepare it again, or name {folder / FOLDERS['train']} to use those files as they are."
         )
     try:
-        values = json.loads((folder / MANIFEST).read_bytes())
+        values = json.loads(retried(folder, (folder / MANIFEST).read_bytes))
         if values["version"] > VERSION:
             raise TuningError(
                 f"{folder} is an export of format version {values['version']}. Upgrade tuning to read it."
             )
         return Manifest.model_validate(values)
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OSError) as error:
         raise TuningError(f"{folder / MANIFEST} is damaged. Prepare the export again.") from error

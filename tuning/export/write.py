@@ -1,9 +1,10 @@
-"""Write an export: staged first, then swapped in with the manifest last."""
+"""Write an export."""
 
 import itertools
-import tempfile
+import os
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,13 +12,14 @@ import pyarrow.parquet as pq
 
 from tuning.errors import TuningError, file_errors
 from tuning.export.manifest import FOLDERS, MANIFEST, VERSION, Manifest, Shard, holds_manifest, sha256
+from tuning.export.staging import PARTS, Stage, staged
+from tuning.files import as_path, kind_of
 from tuning.processor import DataProcessor
 from tuning.sequence import ExampleSequence
 
-# A batch is about a million tokens.
-BATCHES_PER_SHARD = 128
-
-_PARTS = (*FOLDERS.values(), "tokenizer")
+# A batch is about a million tokens. Shards are encoded side by side, and each is in memory meanwhile.
+BATCHES_PER_SHARD = 8
+_WRITERS = min(4, os.cpu_count() or 1)
 
 
 def write_export(data: DataProcessor, folder: Path, epochs: int) -> Manifest:
@@ -25,56 +27,33 @@ def write_export(data: DataProcessor, folder: Path, epochs: int) -> Manifest:
         _refuse_to_replace_others(folder)
         _refuse_to_write_among_data(folder, data)
         sequences = {split: data.sequence(split) for split in data.splits}
-        with _staged(folder) as stage:
+        with staged(folder) as stage:
             manifest = _write(data, sequences, stage, epochs)
-            (stage / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            (stage.folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return manifest
 
 
 def _refuse_to_replace_others(folder: Path) -> None:
-    for name in () if holds_manifest(folder) else (*_PARTS, MANIFEST):
-        if (folder / name).exists():
+    for name in () if holds_manifest(folder) else (*PARTS, MANIFEST):
+        if kind_of(folder / name):
             raise TuningError(f"{folder / name} is no part of a whole export. Move it, or choose another --output-dir.")
 
 
 def _refuse_to_write_among_data(folder: Path, data: DataProcessor) -> None:
     """The next run would take the export for the data."""
     for dataset in data.config.datasets:
-        for path in (Path(path).expanduser() for path in dataset.data_paths + dataset.validation_paths):
-            if folder.resolve().is_relative_to(path.resolve()):
+        for path in map(as_path, dataset.data_paths + dataset.validation_paths):
+            if Path(str(folder.resolve())).is_relative_to(str(path.resolve())):
                 raise TuningError(f"{folder} is within the data at {path}. Choose an --output-dir outside it.")
 
 
-@contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """A folder to write in, whose content replaces the export in `folder` if all goes well."""
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as stage:
-            yield Path(stage)
-            _swap(Path(stage), folder)
-    finally:
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
-
-
-def _swap(stage: Path, folder: Path) -> None:
-    for name in _PARTS:
-        if (folder / name).exists():
-            (folder / name).rename(stage / f"old-{name}")
-        if (stage / name).exists():
-            (stage / name).rename(folder / name)
-    (stage / MANIFEST).replace(folder / MANIFEST)
-
-
-def _write(data: DataProcessor, sequences: dict[str, ExampleSequence], stage: Path, epochs: int) -> Manifest:
+def _write(data: DataProcessor, sequences: dict[str, ExampleSequence], stage: Stage, epochs: int) -> Manifest:
     sizes: dict[str, list[int]] = {split: [] for split in FOLDERS}
     shards: dict[str, list[Shard]] = {split: [] for split in FOLDERS}
     for split, sequence in sequences.items():
         batches = _batches(sequence, epochs if split == "train" else 1, sizes[split])
         shards[split] = list(_write_shards(batches, stage, FOLDERS[split]))
-    data.tokenizer.save_pretrained(stage / "tokenizer")
+    data.tokenizer.save_pretrained(stage.folder / "tokenizer")
     return Manifest(
         format="tuning-export",
         version=VERSION,
@@ -98,12 +77,24 @@ def _batches(sequence: ExampleSequence, epochs: int, sizes: list[int]) -> Iterat
         sizes.append(position.drawn - sum(sizes))
 
 
-def _write_shards(batches: Iterable[pa.RecordBatch], stage: Path, name: str) -> Iterator[Shard]:
-    (stage / name).mkdir()
+def _write_shards(batches: Iterable[pa.RecordBatch], stage: Stage, name: str) -> Iterator[Shard]:
+    (stage.folder / name).mkdir()
     rest = iter(batches)
-    for number, first in enumerate(rest):
-        file = f"{name}/ds_{number:05d}.parquet"
-        with pq.ParquetWriter(stage / file, first.schema) as writer:
-            for batch in itertools.chain([first], itertools.islice(rest, BATCHES_PER_SHARD - 1)):
-                writer.write_batch(batch)
-        yield Shard(file=file, examples=pq.read_metadata(stage / file).num_rows, sha256=sha256(stage / file))
+    writing: deque[Future[Shard]] = deque()
+    with ThreadPoolExecutor(_WRITERS) as threads:
+        for number, shard in enumerate(iter(lambda: list(itertools.islice(rest, BATCHES_PER_SHARD)), [])):
+            if len(writing) == _WRITERS:
+                yield writing.popleft().result()
+            writing.append(threads.submit(_write_shard, shard, stage, f"{name}/ds_{number:05d}.parquet"))
+        yield from (future.result() for future in writing)
+
+
+def _write_shard(batches: list[pa.RecordBatch], stage: Stage, name: str) -> Shard:
+    file, examples = stage.folder / name, sum(map(len, batches))
+    # For tokens, a dictionary and statistics take half as long again and save little.
+    with pq.ParquetWriter(file, batches[0].schema, use_dictionary=["dataset"], write_statistics=False) as writer:
+        while batches:
+            writer.write_batch(batches.pop(0))
+    shard = Shard(file=name, examples=examples, sha256=sha256(file))
+    stage.done(file)
+    return shard

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tuning.engines.checked import Usage
 from tuning.examples import Example
 from tuning.handlers.encoder import Document, Encoder
 from tuning.spec.dataset import TrainOn
@@ -25,6 +26,7 @@ class Options:
 class Context:
     encoder: Encoder
     options: Options
+    usage: Usage
     counts: Counter[str] = field(default_factory=Counter)
     """`rows` read, `examples_cut`, `examples_dropped`, `tokens_cut` and `trained_tokens_lost`."""
     dropped: Counter[str] = field(default_factory=Counter)
@@ -37,7 +39,7 @@ class Context:
     def encode(self, documents: Sequence[Document]) -> list[Example]:
         for document in documents:
             self.stops |= {self.encoder.eos_token} if document.add_eos else document.stops
-        return self.encoder.encode(documents)
+        return self.encoder.encode(documents, self.usage)
 
     def truncate(self, example: Example, limit: int) -> Example:
         if len(example) <= limit:

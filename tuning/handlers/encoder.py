@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import xxhash
@@ -14,14 +14,17 @@ import xxhash
 from tuning.chat.conversation import Conversation, Span
 from tuning.chat.masking import Masker
 from tuning.chat.template import ChatTemplate
+from tuning.engines.checked import Engines, Usage
+from tuning.engines.reference import Reference
+from tuning.engines.tokens import Text, Tokens
 from tuning.errors import TuningError
-from tuning.examples import UNTRAINED, Example
+from tuning.examples import UNTRAINED, Example, Ints
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Document:
     text: str
     spans: Sequence[Span] | None = None
@@ -35,12 +38,17 @@ class Document:
 
     def __post_init__(self) -> None:
         try:
-            self.text.encode()
+            if not self.text.isascii():
+                self.text.encode()
         except UnicodeEncodeError as error:
             half = self.text[error.start]
             raise TuningError(
                 f"the text holds {half!r}, which is half of a character. Mend or remove the row."
             ) from None
+
+
+# What a worker is told of the tokenizer, so that it needn't load it.
+_FACTS = ("engines", "date", "template_origin", "chat_template", "special_tokens", "vocabulary_size", "_bos", "_eos")
 
 
 class Encoder:
@@ -51,7 +59,7 @@ class Encoder:
             raise TuningError(
                 f"expected a fast tokenizer, as AutoTokenizer loads it; found {type(tokenizer).__name__}."
             )
-        self.tokenizer = tokenizer
+        self.engines = Engines(Reference(tokenizer))
         self.date = date
         self.template_origin = template_origin
         """Where the chat template is from, for messages."""
@@ -59,31 +67,36 @@ class Encoder:
         """Streams work in threads of their own, and a tokenizer takes one call at a time."""
         self._maskers: dict[str, Masker] = {}
 
-    def encode(self, documents: Sequence[Document]) -> list[Example]:
-        """Each text is tokenized whole, as at inference."""
-        if not documents:
-            return []
-        texts = [document.text for document in documents]
-        batch = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return list(map(self._example, documents, batch["input_ids"], batch["offset_mapping"]))
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FACTS}
 
-    def _example(self, document: Document, ids: list[int], offsets: list[Span]) -> Example:
-        bos = self._bos if document.add_bos and ids[:1] != self._bos else []
-        eos = self._eos if document.add_eos and not document.text.rstrip().endswith(self.eos_token) else []
-        input_ids = np.array([*bos, *ids, *eos], np.int32)
-        labels = input_ids.copy()
-        if document.spans is not None:
-            labels[: len(bos)] = UNTRAINED
-            labels[len(bos) : len(bos) + len(ids)][~_touch(offsets, document.spans)] = UNTRAINED
-            if all(end < len(document.text) for _, end in document.spans):
-                labels[len(bos) + len(ids) :] = UNTRAINED
-        return Example.single(input_ids, labels)
+    def __setstate__(self, facts: dict[str, Any]) -> None:
+        vars(self).update(facts, lock=threading.Lock(), _maskers={})
+
+    @property
+    def tokenizer(self) -> "PreTrainedTokenizerFast":
+        return self.engines.reference.tokenizer
+
+    def encode(self, documents: Sequence[Document], usage: Usage) -> list[Example]:
+        """Each text is tokenized whole, as at inference."""
+        tokens = self.engines([Text(document.text, document.spans) for document in documents], usage)
+        return list(map(self._example, documents, tokens))
+
+    def _example(self, document: Document, tokens: Tokens) -> Example:
+        ids, labels = tokens
+        spans = document.spans
+        if document.add_bos and self._bos and ids[:1].tolist() != self._bos:
+            ids, labels = _joined(self._bos, ids), _joined(self._bos if spans is None else [UNTRAINED], labels)
+        if document.add_eos and not document.text.rstrip().endswith(self.eos_token):
+            trained = spans is None or any(end >= len(document.text) for _, end in spans)
+            ids, labels = _joined(ids, self._eos), _joined(labels, self._eos if trained else [UNTRAINED])
+        return Example.single(ids, labels)
 
     @cached_property
     def _bos(self) -> list[int]:
         """The BOS, if the tokenizer puts one before plain text."""
-        first = self.tokenizer("a")["input_ids"][0]
-        return [first] if first in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id) else []
+        first = self.tokenizer("a")["input_ids"][:1]
+        return [id_ for id_ in first if id_ in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id)]
 
     @cached_property
     def _eos(self) -> list[int]:
@@ -91,25 +104,34 @@ class Encoder:
 
     @cached_property
     def eos_token(self) -> str:
-        if not self.tokenizer.eos_token:
+        if not self.special_tokens.get("eos_token"):
             raise TuningError("the tokenizer has no `eos_token` to end a text with. Name one as `eos_token`.")
-        return str(self.tokenizer.eos_token)
+        return self.special_tokens["eos_token"]
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
         return dict(self.tokenizer.special_tokens_map)
 
     @cached_property
+    def chat_template(self) -> str | dict[str, str] | None:
+        return cast(str | dict[str, str] | None, self.tokenizer.chat_template)
+
+    @cached_property
     def vocabulary_size(self) -> int:
-        return int(max(self.tokenizer.get_vocab().values())) + 1
+        return max(self._vocabulary.values()) + 1
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return cast(dict[str, int], self.tokenizer.get_vocab())
 
     def masker(self, conversation: Conversation) -> Masker:
         """For the chat template. A tokenizer may have a second one, for conversations with tools."""
-        if not self.tokenizer.chat_template:
+        named = self.chat_template if isinstance(self.chat_template, dict) else {"default": self.chat_template or ""}
+        source = named.get("tool_use") if conversation.variables.get("tools") is not None else None
+        if not (source := source or named.get("default")):
             raise TuningError(
                 "the tokenizer has no chat template. Give one as `chat_template` or `chat_template_path`."
             )
-        source = self.tokenizer.get_chat_template(tools=conversation.variables.get("tools"))
         if source not in self._maskers:
             self._maskers[source] = Masker(ChatTemplate(source, self.special_tokens, self.date))
         return self._maskers[source]
@@ -117,7 +139,7 @@ class Encoder:
     @cached_property
     def vocabulary_digest(self) -> str:
         """Equal for two tokenizers that give the same tokens the same ids."""
-        vocabulary = self.tokenizer.get_vocab()
+        vocabulary = self._vocabulary
         tokens, ids = list(vocabulary), np.fromiter(vocabulary.values(), "<i4")
         order = np.argsort(ids)
         return xxhash.xxh3_128_hexdigest(
@@ -126,23 +148,16 @@ class Encoder:
 
     @cached_property
     def template_digest(self) -> str:
-        return xxhash.xxh3_64_hexdigest(json.dumps(self.tokenizer.chat_template, sort_keys=True).encode())
+        return xxhash.xxh3_64_hexdigest(json.dumps(self.chat_template, sort_keys=True).encode())
 
     @cached_property
     def digest(self) -> str:
         """Of all that could change an id."""
         tokenizer = self.tokenizer
-        # What stands before is padding and truncation, which each call to the tokenizer sets afresh.
-        backend = tokenizer.backend_tokenizer.to_str().partition('"added_tokens"')[2]
         settings = [type(tokenizer).__name__, tokenizer.split_special_tokens, tokenizer.model_max_length]
-        parts = [settings, self.special_tokens, tokenizer.chat_template, self.date.isoformat()]
-        return xxhash.xxh3_128_hexdigest((backend + json.dumps(parts)).encode())
+        parts = [settings, self.special_tokens, self.chat_template, self.date.isoformat()]
+        return xxhash.xxh3_128_hexdigest((self.engines.reference.definition + json.dumps(parts)).encode())
 
 
-def _touch(offsets: list[Span], spans: Sequence[Span]) -> "np.ndarray[tuple[int], np.dtype[np.bool]]":
-    """Which tokens reach into a span. Some tokenizers give a token of spaces no width, and place it at its end."""
-    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
-    touched = np.zeros(len(offsets), bool)
-    for start, end in spans:
-        touched |= (ends > start) & ((starts < end) | (ends <= end))
-    return touched
+def _joined(first: Ints | list[int], second: Ints | list[int]) -> Ints:
+    return np.concatenate((first, second), dtype=np.int32)

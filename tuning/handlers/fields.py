@@ -13,7 +13,7 @@ from tuning.handlers.cells import cell, text_cell
 from tuning.sources.chunk import Row
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Fields:
     row: Row
     columns: dict[str, str]

@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
+import orjson
 import xxhash
 
+from tuning.engines.checked import Usage
 from tuning.errors import TuningError, located
 from tuning.examples import Example
 from tuning.handlers.cells import cell
@@ -73,9 +75,9 @@ class _Handled(NamedTuple):
     rows: list[Row]
 
 
-def process(chunk: Chunk, recipe: Recipe, layout: Layout | None) -> Processed:
+def process(chunk: Chunk, recipe: Recipe, layout: Layout | None, fast: bool) -> Processed:
     """With no `layout` yet, the chunk's own rows choose it."""
-    context = Context(recipe.encoder, recipe.options)
+    context = Context(recipe.encoder, recipe.options, Usage(fast))
     handled = [result for place, row in chunk.rows() if (result := _handle(place, row, recipe, context)).rows]
     if not handled:
         return Processed([], context, layout, [])
@@ -90,11 +92,10 @@ def process(chunk: Chunk, recipe: Recipe, layout: Layout | None) -> Processed:
 
 def _handle(place: Place, raw: Row, recipe: Recipe, context: Context) -> _Handled:
     context.counts["rows"] += 1
-    supplies = {"tokenizer": recipe.encoder.tokenizer, "context": context}
     with located(place):
         group, rows = group_of(raw, recipe.group_by), [raw]
         for step in recipe.steps:
-            rows = [result for row in rows for result in step(row, supplies)]
+            rows = [result for row in rows for result in step(row, context)]
             if not rows:
                 context.dropped[f"by the handler {step.name}"] += 1
                 break
@@ -103,7 +104,15 @@ def _handle(place: Place, raw: Row, recipe: Recipe, context: Context) -> _Handle
 
 def group_of(raw: Row, group_by: str | None) -> int:
     value = cell(raw, group_by) if group_by else raw
-    return xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True, default=str).encode())
+    try:
+        text = orjson.dumps(value, _plain, orjson.OPT_SORT_KEYS)
+    except TypeError:  # A huge integer, or half of a character.
+        text = json.dumps(value, sort_keys=True, default=str).encode()
+    return xxhash.xxh3_64_intdigest(text)
+
+
+def _plain(value: object) -> object:
+    return float(value) if isinstance(value, float) else str(value)
 
 
 def _refuse_idle_options(recipe: Recipe, shape: Shape) -> None:

@@ -47,9 +47,7 @@ def read_instruction(fields: Fields, context: Context) -> list[Document]:
     for asked, answered in [*_history(fields), (request, fields.text("assistant"))]:
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
     conversation = conversation_of(fields, messages, context.options)
-    return (
-        _rendered(conversation, context) if context.encoder.tokenizer.chat_template else [_plain(conversation, context)]
-    )
+    return _rendered(conversation, context) if context.encoder.chat_template else [_plain(conversation, context)]
 
 
 def _history(fields: Fields) -> list[Any]:

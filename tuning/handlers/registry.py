@@ -1,11 +1,14 @@
 """The handlers that a config can name, and the ways in which they get registered."""
 
+import ast
 import importlib
 import importlib.metadata
 import inspect
 import sys
+import textwrap
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -25,6 +28,13 @@ class Handler:
     function: Callable[..., Any]
     digest: str
     """Of its code as it was when it was registered, which is the code that runs."""
+
+    @property
+    def source(self) -> str:
+        """The function's own code without its layout, if it is the user's. An edit elsewhere in its file leaves it."""
+        with suppress(OSError, SyntaxError):
+            return "" if self.is_built_in else ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(self.function))))
+        return ""
 
     @property
     def is_built_in(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from tuning.errors import TuningError, listed, unknown
 from tuning.examples import Example
@@ -93,9 +94,18 @@ class Layout:
 
     def fields(self, row: Row) -> Fields:
         """An optional column may first appear in any row. Where it is null or blank, it is absent."""
-        columns = self.all_columns(row)
-        present = {role for role, name in columns.items() if role in self.form.required or not _is_blank(row.get(name))}
-        return Fields(row, {role: name for role, name in columns.items() if role in present})
+        columns, required = self._columns_among(tuple(row)), self.form.required
+        return Fields(
+            row, {role: name for role, name in columns.items() if role in required or not _is_blank(row.get(name))}
+        )
+
+    @cached_property
+    def _columns_among(self) -> Callable[[tuple[str, ...]], dict[str, str]]:
+        """Most rows have the columns of the row before."""
+        return lru_cache(maxsize=16)(self.all_columns)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Layout, (self.form_index, self.columns)
 
     def all_columns(self, names: Iterable[str]) -> dict[str, str]:
         named = {role: _find(names, [name]) or name for role, name in self.columns.items()}

@@ -2,15 +2,18 @@
 
 import inspect
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuning.errors import TuningError, described, located
 from tuning.handlers.code import value_digest
 from tuning.handlers.registry import Handler
 from tuning.sources.chunk import Row
+
+if TYPE_CHECKING:
+    from tuning.handlers.context import Context
 
 
 class _Unwritten(str):
@@ -31,11 +34,13 @@ class Step:
         """Of all that decides what the step does."""
         return value_digest([self.name, self.handler.digest, self.arguments, self.remove_columns])
 
-    def __call__(self, row: Row, supplies: Mapping[str, object]) -> list[Row]:
+    def __call__(self, row: Row, context: "Context") -> list[Row]:
         if self.remove_columns:
             row = {name: _Unwritten(value) if type(value) is str else value for name, value in row.items()}
         with located(f"handler {self.name}"):
-            results = self._run(dict(row), {name: supplies[name] for name in self.supplied})
+            results = self._run(
+                dict(row), {name: context if name == "context" else context.encoder.tokenizer for name in self.supplied}
+            )
             return [self._without_removed(result, row) for result in results]
 
     def _run(self, row: Row, supplies: dict[str, object]) -> list[Row]:

@@ -63,7 +63,7 @@ class Cursor(BaseModel):
             position.level_clocks()
             mix.end_epoch_if_due(position)
         left = (pair for at, pair in enumerate(saved) if at not in matches.values())
-        resting = [(entry, replace(standing, epoch_passes=0, epoch_cost=0)) for entry, standing in left]
+        resting = [(entry, replace(standing, epoch_passes=0, epoch_share=standing.share)) for entry, standing in left]
         return Cursor(fingerprint=fingerprint, position=position, first_epoch=self.first_epoch, resting=resting)
 
 

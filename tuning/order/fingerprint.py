@@ -25,7 +25,7 @@ class Fingerprint(BaseModel):
     settings: dict[str, Any]
     """They must stay as they are."""
     encoding: dict[str, str]
-    """Digests of the tokenizer and the chat template, which must too."""
+    """Digests of the tokenizer and the chat template, and the EOS, which must too."""
     mixing: str
     """What the shares mean. It may change, as may they."""
     datasets: list[Entry]

@@ -10,21 +10,13 @@ from tuning.examples import Ints
 from tuning.order.position import Position, Standing
 from tuning.order.windows import Examples, Window, Windows
 
-# An estimate of progress stays below the whole until the end is seen.
-ALMOST = 0.999
+_ROUNDING = 1e-12
 
 
 class Draw(NamedTuple):
     dataset: int
     store: Examples
     numbers: Ints
-
-
-class _Quota(NamedTuple):
-    """A dataset is exhausted once it has given either in the epoch."""
-
-    passes: float = math.inf
-    cost: float = math.inf
 
 
 class Mix:
@@ -46,13 +38,11 @@ class Mix:
         self._weighted = weights is not None
         self._first_exhausted = first_exhausted and self._weighted
         self._in_turn = in_turn and not self._weighted
+        self._repeats = repeats if repeats and not self._weighted else [1] * len(datasets)
         if weights is None:
-            times = [Fraction(str(repeat)) for repeat in repeats or [1] * len(datasets)]
-            self.weights = [math.ceil(repeat * dataset.cost) for repeat, dataset in zip(times, datasets, strict=True)]
-            pairs = zip(times, self.weights, strict=True)
-            self._quotas = [_Quota(cost=cost) if repeat % 1 else _Quota(passes=int(repeat)) for repeat, cost in pairs]
+            self.weights = [math.ceil(repeat * one.cost) for repeat, one in zip(self._repeats, datasets, strict=True)]
         else:
-            self.weights, self._quotas = _whole_numbers(weights), [_Quota(passes=1)] * len(datasets)
+            self.weights = _whole_numbers(weights)
         self._windows = [lru_cache(maxsize=2)(dataset.window) for dataset in datasets]
 
     def start(self) -> Position:
@@ -80,10 +70,10 @@ class Mix:
 
     def is_stale(self, index: int, standing: Standing) -> bool:
         """Whether the window at a saved standing is no more what it was."""
-        if not standing.digest and not standing.window:
+        if not standing.digest:
             return False
         window = self._find_window(index, standing)
-        return window is None or standing.digest not in ("", window.digest)
+        return window is None or window.digest != standing.digest
 
     def end_of(self, epochs: float, position: Position) -> int:
         """What `drawn` will be after `epochs` in all, going on from `position`. At least what it is now."""
@@ -109,7 +99,7 @@ class Mix:
         if any(exhausted) if self._first_exhausted else all(exhausted):
             position.epoch, position.epoch_start = position.epoch + 1, position.drawn
             for standing in position.datasets:
-                standing.epoch_passes = standing.epoch_cost = 0
+                standing.epoch_passes, standing.epoch_share = 0, standing.share
             if not self._weighted:
                 position.level_clocks()
 
@@ -134,10 +124,9 @@ class Mix:
     def _advance(self, position: Position, index: int, window: Window, count: int = 1) -> None:
         standing = position.datasets[index]
         taken = slice(standing.offset, standing.offset + count)
-        cost, (start, end) = sum(window.costs[taken].tolist()), window.span
+        start, end = window.span
         position.drawn += count
-        standing.clock += cost
-        standing.epoch_cost += cost
+        standing.clock += sum(window.costs[taken].tolist())
         standing.tokens += sum(window.tokens[taken].tolist())
         standing.offset, standing.digest = taken.stop, window.digest
         standing.share = start + (end - start) * standing.offset / len(window)
@@ -147,8 +136,10 @@ class Mix:
             self.end_epoch_if_due(position)
 
     def _leave(self, index: int, standing: Standing, window: Window) -> None:
-        standing.window, standing.offset, standing.digest = window.following or (), 0, ""
-        if not standing.window or not self._find_window(index, standing):
+        standing.window, standing.offset = window.following or (), 0
+        following = self._find_window(index, standing) if standing.window else None
+        standing.digest = following.digest if following else ""
+        if not following:
             standing.passes, standing.window, standing.share = standing.passes + 1, (), 0.0
             standing.epoch_passes += 1
 
@@ -157,20 +148,23 @@ class Mix:
         while position.epoch < epoch:
             index = self._choose(position)
             window = self.window(index, position.datasets[index])
-            by_draw = len(self.datasets) > 1 if self._weighted else self._quotas[index].cost < math.inf
+            by_draw = len(self.datasets) > 1 if self._weighted else self._repeats[index] % 1 > 0
             self._advance(position, index, window, 1 if by_draw else len(window) - position.datasets[index].offset)
 
     def _find_window(self, index: int, standing: Standing) -> Window | None:
         return self._windows[index](standing.key, standing.passes, standing.window)
 
     def _is_exhausted(self, index: int, standing: Standing) -> bool:
-        quota = self._quotas[index]
-        return standing.epoch_passes >= quota.passes or standing.epoch_cost >= quota.cost
+        return self._passes_given(index, standing) >= self._repeats[index] - _ROUNDING
+
+    def _passes_given(self, index: int, standing: Standing) -> float:
+        """In this epoch. A whole number of them is reached at the end of a pass, wherever the epoch found it."""
+        if self._repeats[index] % 1:
+            return standing.epoch_passes + standing.share - standing.epoch_share
+        return standing.epoch_passes + standing.share
 
     def _share_of_quota(self, index: int, standing: Standing) -> float:
-        if self._is_exhausted(index, standing):
-            return 1.0
-        return standing.share if self._weighted else min(standing.epoch_cost / self.weights[index], ALMOST)
+        return min(self._passes_given(index, standing) / self._repeats[index], 1)
 
 
 def _whole_numbers(weights: Sequence[float]) -> list[int]:

@@ -15,12 +15,13 @@ class Standing:
     window: Address = ()
     offset: int = 0
     digest: str = ""
-    """That of the window, once it is begun."""
+    """That of the window, unless the pass has yet to begin."""
     clock: int = 0
     """The cost of its draws since the clocks were level."""
     epoch_passes: int = 0
     """The passes that it has ended in this epoch."""
-    epoch_cost: int = 0
+    epoch_share: float = 0.0
+    """What `share` was when the epoch began."""
     tokens: int = 0
     """All that it has given."""
     share: float = 0.0

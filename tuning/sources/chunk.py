@@ -6,12 +6,12 @@ A source is a list of parts, which can be read in any order. A part is a run of 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import xxhash
 
 from tuning.errors import TuningError
+from tuning.files import as_path, open_binary
 
 # A streaming cursor counts in parts and chunks, so where they are cut belongs to its format.
 CHUNK_BYTES = 1 << 20
@@ -33,7 +33,7 @@ class Place(NamedTuple):
     def _lines_before(self) -> int:
         if not self.offset:
             return 0
-        with Path(self.file).open("rb") as file:
+        with open_binary(as_path(self.file)) as file:
             return sum(file.read(min(CHUNK_BYTES, self.offset - at)).count(b"\n") for at in chunk_starts(self.offset))
 
 
@@ -52,6 +52,7 @@ class Part(NamedTuple):
     size: int
     """In bytes, once decompressed. It may be an estimate."""
     chunks: Callable[[], Iterator[Chunk]]
+    is_one_chunk: bool = False
 
 
 def chunk_starts(size: int) -> range:
@@ -75,6 +76,10 @@ def grouped(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[t
         yield group, size
 
 
+def byte_length(text: str) -> int:
+    return len(text if text.isascii() else text.encode())
+
+
 class Record(NamedTuple):
     """A row as JSON text. It is parsed only if its chunk is not in the cache."""
 
@@ -85,7 +90,7 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, place: Place, cells: dict[str, str]) -> Self:
-        return cls(place, json.dumps(cells, ensure_ascii=False), sum(map(len, cells.values())) + len(cells))
+        return cls(place, json.dumps(cells, ensure_ascii=False), sum(map(byte_length, cells.values())) + len(cells))
 
     def row(self) -> Row:
         try:

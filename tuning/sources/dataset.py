@@ -3,7 +3,8 @@
 import glob
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from tuning.errors import TuningError, file_errors
+from tuning.files import is_remote, open_binary, size_of
 from tuning.log import log
 from tuning.sources.chunk import Chunk, Part, empty_file
 from tuning.sources.parquet import parquet_parts
 from tuning.sources.parsed import PARSED, TextFile, parsed_parts
-from tuning.sources.paths import extension, file_format, find_files, is_repository
+from tuning.sources.paths import extension, file_format, find_files, is_repository, visible_files
 from tuning.spec.dataset import DataSetConfig, TextUnit
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 _END_BYTES = 1 << 20
 _SAMPLED_FILES = 64
+_REQUESTS = 8
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,18 @@ class Source:
         return max(1, sum(part.size for part in self.parts))
 
     def chunks(self) -> Iterator[Chunk]:
+        if any(map(is_remote, self.files)):
+            return _read_ahead(self.parts)
         return (chunk for part in self.parts for chunk in part.chunks())
 
     def quick_digest(self) -> str:
-        """Of the size of each part and file, and of both ends of some dozens of files."""
-        sizes = [len(self.parts), *map(_size, self.files)]
+        """Of the number of parts, the size of each file, and of both ends of some dozens of files."""
+        folders = [folder for path in self.repositories if (folder := Path(path).expanduser()).is_dir()]
+        files = self.files + [file for folder in folders for file in visible_files(folder, set())]
+        sizes = [len(self.parts), *map(_size, files)]
         digest = xxhash.xxh3_64(str(sizes).encode())
-        for path in self.files[:: math.ceil(len(self.files) / _SAMPLED_FILES) or 1]:
-            with file_errors(f"read {path}"), path.open("rb") as file:
+        for path in files[:: math.ceil(len(files) / _SAMPLED_FILES) or 1]:
+            with file_errors(f"read {path}"), open_binary(path) as file:
                 digest.update(file.read(_END_BYTES))
                 file.seek(max(file.tell(), _size(path) - _END_BYTES))
                 digest.update(file.read())
@@ -134,6 +141,18 @@ def _source(dataset: DataSetConfig, paths: list[str], split: str | None) -> Sour
     return Source(dataset, split, repositories, distinct)
 
 
+def _read_ahead(parts: list[Part]) -> Iterator[Chunk]:
+    """Several requests at a time, since each spends most of its time waiting."""
+    with ThreadPoolExecutor(_REQUESTS) as threads:
+        for start in range(0, len(parts), _REQUESTS):
+            for chunks in threads.map(_fetched, parts[start : start + _REQUESTS]):
+                yield from chunks
+
+
+def _fetched(part: Part) -> Iterable[Chunk]:
+    return list(part.chunks()) if part.is_one_chunk else part.chunks()
+
+
 def _size(file: Path) -> int:
     with file_errors(f"read {file}"):
-        return file.stat().st_size
+        return size_of(file)

@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from tuning.errors import TuningError, file_errors
+from tuning.files import open_binary
 from tuning.sources.chunk import Place
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
@@ -50,7 +51,7 @@ class Excerpt:
     def _open(self) -> Iterator[Any]:
         with (
             file_errors(f"read {self.path}"),
-            self.path.open("rb") if self.data is None else io.BytesIO(self.data) as raw,
+            open_binary(self.path) if self.data is None else io.BytesIO(self.data) as raw,
         ):
             decompress = decompressor(raw.read(10))
             raw.seek(0)
@@ -69,7 +70,7 @@ def decompressor(head: bytes) -> Callable[[Any], Any] | None:
 
 
 def read_head(path: Path, size: int) -> bytes:
-    with file_errors(f"read {path}"), path.open("rb") as file:
+    with file_errors(f"read {path}"), open_binary(path) as file:
         return file.read(size)
 
 

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from tuning.sources.chunk import Record, broken_json
+from tuning.sources.chunk import Record, broken_json, byte_length
 from tuning.sources.excerpts import Excerpt
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -15,7 +15,9 @@ def read_json(excerpt: Excerpt) -> Iterator[Record]:
     if not excerpt.offset and is_document(next(filter(str.strip, excerpt.lines()), "")):
         return _read_document(excerpt)
     numbered = enumerate(excerpt.lines(), 1)
-    return (Record(excerpt.place(number), line.rstrip(), len(line)) for number, line in numbered if line.strip())
+    return (
+        Record(excerpt.place(number), line.rstrip(), byte_length(line)) for number, line in numbered if line.strip()
+    )
 
 
 def is_document(start: str) -> bool:
@@ -29,7 +31,7 @@ def _read_document(excerpt: Excerpt) -> Iterator[Record]:
     try:
         for start, end in _row_spans(text):
             line, counted = line + text.count("\n", counted, start), start
-            yield Record(excerpt.place(line), text[start:end], end - start)
+            yield Record(excerpt.place(line), text[start:end], byte_length(text[start:end]))
     except (ValueError, RecursionError) as error:
         raise broken_json(excerpt.place(getattr(error, "lineno", line)), error) from error
 

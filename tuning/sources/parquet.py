@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tuning.errors import TuningError, described
+from tuning.files import open_binary, size_of
 from tuning.sources.arrow_tables import ROWS_PER_READ, table_chunks
 from tuning.sources.chunk import Chunk, Part, empty_file, grouped, rows_per_chunk
 
@@ -28,7 +29,7 @@ def parquet_parts(path: Path) -> Iterator[Part]:
 
 def _chunks(path: Path, groups: list[int], rows: range, size: int) -> Iterator[Chunk]:
     with _opened(path) as file:
-        batches = file.iter_batches(min(ROWS_PER_READ, rows_per_chunk(len(rows), size)), groups)
+        batches = file.iter_batches(min(ROWS_PER_READ, rows_per_chunk(len(rows), size)), groups, use_threads=False)
         for chunk in table_chunks(str(path), map(pa.table, batches), rows.start):
             # Parquet's encodings make a part smaller than its rows are in memory.
             yield replace(chunk, size=size * sum(map(len, chunk.tables)) // len(rows))
@@ -37,9 +38,9 @@ def _chunks(path: Path, groups: list[int], rows: range, size: int) -> Iterator[C
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        if not path.stat().st_size:
+        if not size_of(path):
             raise empty_file(path)
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        with open_binary(path) as raw, pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as file:
             yield file
     except (OSError, pa.ArrowException) as error:
         raise TuningError(f"can't read {path}: {described(error)}") from error

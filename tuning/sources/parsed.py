@@ -14,6 +14,7 @@ from typing import BinaryIO, NamedTuple
 import xxhash
 
 from tuning.errors import TuningError, file_errors
+from tuning.files import open_binary
 from tuning.sources.chunk import Chunk, Part, Place, Record, RecordChunk, Row, chunk_starts, empty_file, grouped
 from tuning.sources.excerpts import Excerpt, compression_ratio, decompressor, read_head
 from tuning.sources.json_files import is_document, read_json
@@ -61,7 +62,7 @@ class _Span(NamedTuple):
 
     def read(self) -> Excerpt:
         path = self.file.path
-        with file_errors(f"read {path}"), path.open("rb") as file:
+        with file_errors(f"read {path}"), open_binary(path) as file:
             if file.seek(0, 2) != self.file.size:
                 raise TuningError(f"{path} has changed while it was being read. Work on a copy that stays as it is.")
             offset = self._first_line(file)
@@ -106,7 +107,7 @@ def parsed_parts(files: list[TextFile]) -> Iterator[Part]:
 def _seeking_parts(files: list[TextFile]) -> Iterator[Part]:
     spans = (_Span(file, *ends) for file in files for ends in itertools.pairwise([*chunk_starts(file.size), file.size]))
     for group, size in grouped(spans, lambda span: span.end - span.start):
-        yield Part(size, partial(_read_spans, group))
+        yield Part(size, partial(_read_spans, group), is_one_chunk=True)
 
 
 def _read_spans(spans: list[_Span]) -> Iterator[Chunk]:

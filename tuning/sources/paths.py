@@ -1,11 +1,11 @@
 """From what the user typed to files, or to a dataset repository."""
 
-import glob
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from tuning.errors import TuningError, file_errors, listed, unknown
+from tuning.files import as_path, children, is_url, kind_of, matching
 from tuning.log import log
 from tuning.spec.dataset import COMPRESSED, DataSetConfig
 
@@ -54,6 +54,8 @@ def file_format(file: Path, dataset: DataSetConfig) -> str:
 
 def is_repository(path: str, dataset: DataSetConfig) -> bool:
     """Whether `load_dataset` knows the layout: of a Hub id, or of a folder whose README declares its files."""
+    if is_url(path):
+        return False
     local = Path(path).expanduser()
     if local.exists():
         card = local / "README.md"
@@ -66,8 +68,8 @@ def is_repository(path: str, dataset: DataSetConfig) -> bool:
 
 def matches(path: str) -> list[Path]:
     """The files and folders that a path or a glob names."""
-    local = Path(path).expanduser()
-    found = [local] if local.exists() else sorted(map(Path, glob.iglob(str(local), recursive=True)))  # noqa: PTH207
+    named = as_path(path.rstrip("/") if is_url(path) else path)
+    found = [named] if kind_of(named) else matching(named)
     if not found:
         raise TuningError(
             f"no file or folder matches {path}. Check the path: a relative one is tried from the config's folder, "
@@ -78,15 +80,17 @@ def matches(path: str) -> list[Path]:
 
 def find_files(path: str, dataset: DataSetConfig, split: str | None) -> list[Path]:
     """The data files at `path`. From a folder that is laid out in splits, only those of `split`, if given."""
-    found = matches(path)
-    if "**" in path:  # Such a pattern matches the folders on its way too.
-        found = [match for match in found if not match.is_dir()] or found
-    return [file for match in found for file in (_in_folder(match, dataset, split) if match.is_dir() else [match])]
+    with file_errors(f"list {path}"):
+        found = [(match, kind_of(match) == "directory") for match in matches(path)]
+        if "**" in path:  # Such a pattern matches the folders on its way too.
+            found = [(match, False) for match, is_folder in found if not is_folder] or found
+        return [
+            file for match, is_folder in found for file in (_in_folder(match, dataset, split) if is_folder else [match])
+        ]
 
 
 def _in_folder(folder: Path, dataset: DataSetConfig, split: str | None) -> list[Path]:
-    with file_errors(f"list the files in {folder}"):
-        visible = [path.relative_to(folder) for path in _visible_files(folder, set())]
+    visible = [Path(*path.parts[len(folder.parts) :]) for path in visible_files(folder, set())]
     data = [file for file in visible if _is_data(file, dataset)]
     if not data:
         raise TuningError(f"{folder} holds no data file ({', '.join(FORMATS)}). For other files, set `builder`.")
@@ -96,15 +100,15 @@ def _in_folder(folder: Path, dataset: DataSetConfig, split: str | None) -> list[
         log.info(
             f"{dataset.name}: reading {len(chosen)} of the files in {folder}, not {listed(map(str, skipped[:5]))}{more}"
         )
-    return [folder / file for file in chosen]
+    return [folder.joinpath(*file.parts) for file in chosen]
 
 
-def _visible_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+def visible_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
     """Links are followed, each to a folder once."""
     visited.add(folder.resolve())
-    for path in sorted(folder.iterdir()):
+    for path, is_folder in children(folder):
         if not path.name.startswith(".") and path.resolve() not in visited:
-            yield from _visible_files(path, visited) if path.is_dir() else [path]
+            yield from visible_files(path, visited) if is_folder else [path]
 
 
 def _is_data(file: Path, dataset: DataSetConfig) -> bool:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
-from pydantic import Field, PrivateAttr, ValidationError, model_validator
+from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
 
 from tuning.errors import TuningError, unknown
+from tuning.files import is_url
 from tuning.spec.dataset import DataSetConfig, LongRowPolicy, TemplateKwargs
 from tuning.spec.document import Origin, read_document, read_text
 from tuning.spec.model import Model, PathText, explain, mistake
@@ -54,12 +55,23 @@ class ProcessorConfig(Model):
     """Ends plain text and string completions, instead of the tokenizer's."""
     cache_dir: PathText | None = None
     """Where tokenized chunks are kept. By default `TUNING_CACHE`, else `tuning` in the user's cache folder."""
+    num_proc: int | None = Field(None, ge=1)
+    """How many processes tokenize, for each rank. By default the machine's cores are shared out among its ranks."""
+    executor: Literal["local", "ray"] = "local"
+    """Where they run. Like `num_proc`, it changes no result."""
 
     @model_validator(mode="after")
     def _one_template(self) -> Self:
         if self.chat_template and self.chat_template_path:
             raise mistake("`chat_template` is given too. Keep one of them.", "chat_template_path")
         return self
+
+    @field_validator("cache_dir")
+    @classmethod
+    def _on_a_file_system(cls, folder: str | None) -> str | None:
+        if folder and is_url(folder):
+            raise mistake("the cache is memory-mapped, so it must be a folder: a local or a mounted one.")
+        return folder
 
     def read_chat_template(self) -> str | None:
         return read_text(Path(self.chat_template_path).expanduser()) if self.chat_template_path else self.chat_template
@@ -160,6 +172,8 @@ def _anchored(config: DataConfig, folder: Path) -> dict[str, Any]:
 
 
 def _anchor(path: str, folder: Path) -> str:
+    if is_url(path):
+        return path
     if (folder / path).exists():
         return str((folder / path).absolute())
     pattern = str(Path(glob.escape(str(folder.absolute())), path))

@@ -94,7 +94,7 @@ class DataSetConfig(Model):
     home = "in an entry of `datasets`"
 
     data_paths: Paths = Field(min_length=1)
-    """Files, folders, globs or a Hub id. A relative path is tried from the config's folder, then the working one."""
+    """Files, folders, globs, URLs or a Hub id. A relative path is tried from the config's folder, then from here."""
     name: str = Field(default_factory=lambda given: _name_from(given.get("data_paths")), min_length=1)
     """By default, taken from the first path."""
     builder: str | None = None
@@ -143,6 +143,10 @@ class DataSetConfig(Model):
     @property
     def trains(self) -> bool:
         return self.sampling != 0 and (self.split is None or self.split.trains)
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.validation_paths or self.validation_split_name or (self.split and self.split.validation))
 
     @model_validator(mode="after")
     def _one_measure(self) -> Self:

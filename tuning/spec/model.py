@@ -20,7 +20,12 @@ PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 
 class Model(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+        defer_build=True,
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
     )
 
     home: ClassVar[str] = ""

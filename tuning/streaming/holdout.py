@@ -15,7 +15,8 @@ from tuning.order.split import split_points
 from tuning.sources.chunk import Chunk, Place, Row
 from tuning.sources.dataset import Source
 from tuning.spec.dataset import Split
-from tuning.store import Stored, Storer, joined_index
+from tuning.store import Storer
+from tuning.stored import Stored, joined_index
 from tuning.summary import empty_side
 
 EVALUATED_ROWS = 1000

@@ -3,7 +3,7 @@
 from tuning.errors import TuningError
 from tuning.log import log
 from tuning.spec.dataset import DataSetConfig
-from tuning.store import Stored
+from tuning.stored import Stored
 from tuning.streaming.windows import Mark, Run
 from tuning.summary import announce_counts, announce_layout, find_cautions, find_label_cautions
 from tuning.tally import Tally

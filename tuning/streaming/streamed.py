@@ -1,11 +1,11 @@
 """One dataset as a stream. Opening it tokenizes only its first chunk, to choose its shape."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import cached_property
 
 import numpy as np
+import orjson
 import xxhash
 
 from tuning.errors import TuningError
@@ -15,7 +15,8 @@ from tuning.prepared import Prepared
 from tuning.sources.chunk import Chunk
 from tuning.sources.dataset import Source
 from tuning.spec.config import ProcessorConfig
-from tuning.store import Store, Stored, Storer, index_digest, joined_index
+from tuning.store import Store, Storer
+from tuning.stored import Stored, index_digest, joined_index
 from tuning.streaming.bounded import BoundedCache
 from tuning.streaming.holdout import EVALUATED_ROWS, find_holdout, first_rows, held_chunks
 from tuning.streaming.running_tally import RunningTally
@@ -23,7 +24,7 @@ from tuning.streaming.windows import Run, Stream, StreamedWindows
 from tuning.summary import empty_side, nothing_left
 from tuning.tally import Tally
 
-_ROW_KEYS = {"text_unit", "split", "max_rows", "data_handlers", "columns", "subset", "dataset_split_name"}
+_ROW_KEYS = {"text_unit", "split", "max_rows", "data_handlers", "columns", "subset", "revision", "dataset_split_name"}
 
 
 class Streamed:
@@ -34,8 +35,7 @@ class Streamed:
         self._first_digest = index_digest(first.index)
         self._running = RunningTally(self.config, self.tally, first, settings.packing)
         holdout = find_holdout(self._source, storer, settings.seed)
-        bytes_per_row = first.size / max(1, int(first.index["rows"][holdout.trains(first.index["group"])].sum()))
-        self._stream = Stream(self._source, replace(storer, cache=cache.cache), cache, holdout, bytes_per_row)
+        self._stream = Stream(self._source, replace(storer, cache=cache.cache), cache, holdout)
 
     def has(self, split: str) -> bool:
         return self.config.trains if split == "train" else self._validation is not None
@@ -54,8 +54,16 @@ class Streamed:
         """The examples of a stream can't all be digested, so the keys that shape them are."""
         recipe = self._storer.recipe
         own = self.config.model_dump(include=_ROW_KEYS, exclude_defaults=True)
-        keys = [own, asdict(recipe.options), recipe.on_long_row, recipe.encoder.date.isoformat()]
-        return xxhash.xxh3_64_hexdigest(json.dumps(keys, default=lambda value: type(value).__name__).encode())
+        keys = [
+            own,
+            [step.handler.source for step in recipe.steps],
+            asdict(recipe.options),
+            recipe.on_long_row,
+            recipe.encoder.date.isoformat(),
+        ]
+        return xxhash.xxh3_64_hexdigest(
+            orjson.dumps(keys, lambda value: type(value).__name__, orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS)
+        )
 
     def _on_run(self, run: Run) -> None:
         self._running.count(run)

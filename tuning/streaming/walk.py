@@ -13,6 +13,8 @@ class Spot(NamedTuple):
     part: int = 0
     """Counted in the order of the pass."""
     chunk: int = 0
+    bytes: int = 0
+    """Of the pass, before it."""
 
 
 class Walk:
@@ -35,7 +37,10 @@ class Walk:
 
     def _read(self, key: tuple[int, ...], start: Spot) -> Iterator[tuple[Spot, Chunk]]:
         order = self._arrangement.shuffled(len(self._parts), "parts", *key)
-        for part in range(start.part, len(order)):
-            chunks = enumerate(self._parts[order[part]].chunks())
-            for number, chunk in itertools.islice(chunks, start.chunk if part == start.part else 0, None):
-                yield Spot(part, number), chunk
+        sizes = [self._parts[number].size for number in order]
+        for part, before in itertools.islice(enumerate(itertools.accumulate([0, *sizes[:-1]])), start.part, None):
+            within = 0
+            for number, chunk in enumerate(self._parts[order[part]].chunks()):
+                if (part, number) >= start[:2]:
+                    yield Spot(part, number, before + min(within, sizes[part])), chunk
+                within += chunk.size

@@ -1,6 +1,5 @@
 """A stream's order: each window is the training examples of a run of chunks."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tuning.examples import Ints
-from tuning.order.mix import ALMOST
 from tuning.order.split import subset
 from tuning.order.windows import Address, Arrangement, Members, Window
 from tuning.sources.dataset import Source
-from tuning.store import UNITS, Store, Stored, Storer, index_digest, joined_index
+from tuning.store import Store, Storer
+from tuning.stored import UNITS, Stored, index_digest, joined_index
 from tuning.streaming.ahead import Ahead, until_exit
 from tuning.streaming.bounded import BoundedCache
 from tuning.streaming.holdout import Holdout
@@ -20,17 +19,19 @@ from tuning.streaming.walk import Spot, Walk
 
 # It belongs to the cursor's format.
 WINDOW_CHUNKS = 24
-# Costs are whole numbers, and a row's share of its chunk is no whole number of bytes.
-_COST_OF_BYTE = 1 << 12
+# Without weights, each window costs its part of this, so a stream is spread evenly whatever its size.
+_COST_OF_PASS = 1 << 50
+# The size of a pass may be an estimate, so its share stays below the whole until the end is seen.
+_ALMOST = 0.999
 
 
 class Mark(NamedTuple):
-    """A window's address: its first chunk, and the training rows and the bytes of the pass before it."""
+    """A window's address: its first chunk, and the bytes and the training rows of the pass before it."""
 
     part: int = 0
     chunk: int = 0
-    rows: int = 0
     bytes: int = 0
+    rows: int = 0
 
 
 class Run(NamedTuple):
@@ -52,11 +53,11 @@ class Stream:
     storer: Storer
     cache: BoundedCache
     holdout: Holdout
-    bytes_per_row: float
-    """An estimate, for each row that trains."""
 
 
 class StreamedWindows:
+    cost = _COST_OF_PASS
+
     def __init__(
         self, stream: Stream, arrangement: Arrangement, unit: str | None, on_run: Callable[[Run], None]
     ) -> None:
@@ -64,12 +65,6 @@ class StreamedWindows:
         self._max_rows = stream.source.dataset.max_rows
         self._walk = Walk(stream.source.parts, arrangement)
         self._ahead = Ahead(self._read)
-
-    @property
-    def cost(self) -> int:
-        """Without weights, a stream counts bytes: its rows aren't known."""
-        subset_size = self._max_rows * self._stream.bytes_per_row if self._max_rows else math.inf
-        return math.ceil(min(self._stream.source.size, max(subset_size, 1)) * _COST_OF_BYTE)
 
     def window(self, key: int, pass_: int, start: Address) -> Window | None:
         mark: Mark | None = Mark(*start)
@@ -87,27 +82,30 @@ class StreamedWindows:
     def _read(self, wanted: tuple[int, int, Mark]) -> Run:
         key, pass_, start = wanted
         # A subset is the first rows of one order of the parts, which every pass then shares.
-        chunks, spot = self._store((key,) if self._max_rows else (key, pass_), Spot(start.part, start.chunk))
+        chunks, spot = self._store((key,) if self._max_rows else (key, pass_), Spot(*start[:3]))
         index, holdout = joined_index(chunks), self._stream.holdout
         numbers = self._within_limit(np.flatnonzero(holdout.trains(index["group"])), index, start)
-        rows, size = start.rows + int(index["rows"][numbers].sum()), start.bytes + sum(chunk.size for chunk in chunks)
-        following = Mark(*spot, rows, size) if spot and rows != self._max_rows else None
+        rows = start.rows + int(index["rows"][numbers].sum())
+        following = Mark(*spot, rows) if spot and rows != self._max_rows else None
         run = Run(pass_, start, following, chunks, index[numbers], index[holdout.holds(index["group"])])
         store = Store.holding(chunks)
         self._stream.cache.hold(store, grew=any(chunk.is_new for chunk in chunks))
         if not len(numbers):
             return run
-        members = Members(store, numbers, index["length"][numbers], self._costs(chunks, index)[numbers])
+        members = Members(store, numbers, run.train["length"], self._costs(run))
         return run._replace(window=self._placed(self._arrangement.window(members, key, pass_, *start[:2]), run))
 
     def _store(self, shuffle: tuple[int, ...], start: Spot) -> tuple[list[Stored], Spot | None]:
         chunks, following = self._walk.take(shuffle, start, WINDOW_CHUNKS)
-        return list(self._stream.storer.store_all(until_exit(chunks))), following
+        storer, was_fast = self._stream.storer, self._stream.storer.fast
+        stored = list(storer.store_all(until_exit(chunks)))
+        return stored if storer.fast == was_fast else list(storer.store_all(until_exit(chunks))), following
 
-    def _costs(self, chunks: list[Stored], index: np.ndarray) -> Ints:
+    def _costs(self, run: Run) -> Ints:
         if self._unit:
-            return index[UNITS[self._unit]]
-        return np.concatenate([_bytes(chunk, self._stream.holdout) for chunk in chunks])
+            return run.train[UNITS[self._unit]]
+        cost = (self._share(run.following) - self._share(run.start)) * _COST_OF_PASS
+        return np.full(len(run.train), max(1, round(cost / len(run.train))))
 
     def _placed(self, window: Window, run: Run) -> Window:
         span = self._share(run.start), self._share(run.following)
@@ -124,10 +122,4 @@ class StreamedWindows:
         """Of the pass, before that mark."""
         if mark is None:
             return 1.0
-        return min(ALMOST, max(mark.bytes / self._stream.source.size, mark.rows / (self._max_rows or np.inf)))
-
-
-def _bytes(chunk: Stored, holdout: Holdout) -> Ints:
-    """The chunk's size, shared out among its rows that train."""
-    rows: Ints = chunk.index["rows"].astype(np.int64) * holdout.trains(chunk.index["group"])
-    return rows * math.ceil(max(chunk.size, 1) * _COST_OF_BYTE / max(int(rows.sum()), 1))
+        return min(_ALMOST, max(mark.bytes / self._stream.source.size, mark.rows / (self._max_rows or np.inf)))

@@ -24,7 +24,9 @@ class Batches:
     def training(self) -> Feed:
         size = self.trainer.args.train_batch_size
         if self.data.is_plugged:
-            return PluginFeed(self.data.settings.type, partial(self._plugged, "train", size), self.trainer.accelerator)
+            return PluginFeed(
+                self.data.settings.type, partial(self._plugged, "train", size), self.trainer.accelerator, size
+            )
         return CursorFeed(self._own(self.data.sequence("train"), size, epochs=None))
 
     def validation(self) -> Iterable[Any]:

@@ -37,7 +37,11 @@ def _comparisons(args: SFTConfig, data: DataProcessor) -> Iterator[tuple[str, bo
     yield "dataloader_drop_last", False, "no example is dropped"
     yield "dataloader_in_order", False, "batches must come in order for a resume to be exact"
     yield "auto_find_batch_size", False, "the number of steps is worked out for one batch size"
-    yield "dataset_num_proc", args.dataset_num_proc == 1, "the data is prepared in one process"
+    yield (
+        "dataset_num_proc",
+        args.dataset_num_proc == settings.num_proc,
+        f"num_proc is {settings.num_proc or 'not set'}",
+    )
     yield "dataset_kwargs", not (args.dataset_kwargs or {}).keys() - {"skip_prepare_dataset"}, "TRL prepares nothing"
     yield "eos_token", args.eos_token == data.tokenizer.eos_token, f"the data's EOS is {data.tokenizer.eos_token!r}"
     yield "chat_template_path", _is_template(args.chat_template_path, data), "the data uses another chat template"

@@ -17,16 +17,21 @@ from tuning.experimental import BaseDataLoader
 from tuning.log import log
 from tuning.trainer.feed import needs_max_steps
 
+_PLAIN = "Keep it to tensors and plain values"
+
 
 class PluginFeed:
     """At its end the loader is iterated again or, if it is an iterator without state, built again."""
 
-    def __init__(self, name: str, build: Callable[[], Iterable[Any]], accelerator: Accelerator) -> None:
+    def __init__(
+        self, name: str, build: Callable[[], Iterable[Any]], accelerator: Accelerator, batch_size: int
+    ) -> None:
         self._name, self._build, self._accelerator = f"the loader {name!r}", build, accelerator
         self._batches = build()
         self._length: int | None = None
         self._taken = self._passes = 0
-        self._finished = False
+        self._end = math.inf
+        self._topology = f"{accelerator.num_processes} rank(s) with batches of {batch_size}"
 
     @property
     def loader(self) -> "PluginFeed":
@@ -39,18 +44,18 @@ class PluginFeed:
     def __iter__(self) -> Iterator[Any]:
         # One that was restored at its very end gives nothing the first time.
         empty_passes = 0
-        while empty_passes < 2 and not self._finished:
+        while self._taken < self._end:
             before = self._taken
             for batch in self._batches:
                 self._taken += 1
                 yield batch
+                if self._taken >= self._end:
+                    return
             self._passes, empty_passes = self._passes + 1, empty_passes + 1 if self._taken == before else 0
+            if empty_passes == 2:
+                raise TuningError(f"{self._name} gives no more batches, after {self._taken:,}. Make it start over.")
             if isinstance(self._batches, Iterator) and not isinstance(self._batches, BaseDataLoader):
                 self._batches = self._build()
-        if not self._finished:
-            raise TuningError(
-                f"{self._name} gives no more batches, after {self._taken:,}. Make it start over at its end."
-            )
 
     def steps_left(self, args: SFTConfig, step_size: int, asked: int | None) -> int:
         if not isinstance(self._batches, BaseDataLoader):
@@ -59,34 +64,38 @@ class PluginFeed:
             # Ranks must agree on the steps, or they would wait for each other forever.
             lengths = self._accelerator.gather(torch.tensor([len(self._batches)], device=args.device))  # type: ignore[arg-type]
             self._length = int(lengths.max())
-        if asked is None:
-            if self._length is None:
-                raise needs_max_steps(self._name)
-            batches = args.num_train_epochs * self._length - self._taken
-            asked = max(0, math.ceil(batches / args.gradient_accumulation_steps))
-        self._finished = not asked
-        return asked
+        if asked is not None:
+            self._end = self._taken + asked * args.gradient_accumulation_steps
+        elif self._length is None:
+            raise needs_max_steps(self._name)
+        else:
+            self._end = max(self._taken, args.num_train_epochs * self._length)
+        return math.ceil((self._end - self._taken) / int(args.gradient_accumulation_steps))
 
     def save(self, checkpoint: Path) -> dict[str, Any]:
         if not isinstance(self._batches, BaseDataLoader):
             return {}
         checkpoint.mkdir(parents=True, exist_ok=True)
-        torch.save(self._batches.state_dict(), self._file(checkpoint))
+        state = self._batches.state_dict()
+        try:
+            torch.save(state, self._file(checkpoint))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise TuningError(f"the state of {self._name} can't be saved. {_PLAIN}. {described(error)}") from error
         try:
             self._load(checkpoint)
         except TuningError as error:  # Said while there is time to mend it.
             log.warning(str(error))
-        return {"plugin": [self._name, self._accelerator.num_processes], "taken": self._taken, "passes": self._passes}
+        return {"plugin": [self._name, self._topology], "taken": self._taken, "passes": self._passes}
 
     def restore(self, checkpoint: Path, saved: dict[str, Any]) -> str:
         remedy = "Set --ignore-data-skip to start the data over."
         if not isinstance(self._batches, BaseDataLoader):
             raise TuningError(f"{self._name} has no state_dict and load_state_dict, so it can't resume. {remedy}")
-        name, ranks = saved.get("plugin", (None, None))
+        name, topology = saved.get("plugin", (None, None))
         if name != self._name:
             raise TuningError(f"it holds no state of {self._name}. {remedy}")
-        if ranks != self._accelerator.num_processes:
-            raise TuningError(f"the state of {name} is per rank, and was saved on {ranks}. Use as many. Or: {remedy}")
+        if topology != self._topology:
+            raise TuningError(f"the state of {name} is that of {topology}, not of {self._topology}. {remedy}")
         self._batches.load_state_dict(self._load(checkpoint))
         self._taken, self._passes = saved["taken"], saved["passes"]
         return f"{self._taken:,} batches"
@@ -104,6 +113,6 @@ class PluginFeed:
                 return torch.load(self._file(checkpoint), weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
             raise TuningError(
-                f"the state of {self._name} can't be loaded. Keep it to tensors and plain values, or name its classes "
+                f"the state of {self._name} can't be loaded. {_PLAIN}, or name its classes "
                 f"to torch.serialization.add_safe_globals. {described(error)}"
             ) from error

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,13 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
         if "loss" in logs:
             logs.update(self._current_feed.consumed())
         super().log(logs, *args, **kwargs)
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        """This and the next look into a batch, which from a plug-in may be of any form."""
+        return super().floating_point_ops(inputs) if isinstance(inputs, Mapping) else 0
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+        return super()._get_num_items_in_batch([one for one in batch_samples if isinstance(one, Mapping)], device)
 
     @property
     def _current_feed(self) -> Feed:

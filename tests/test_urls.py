@@ -1,0 +1,153 @@
+"""Data and exports at URLs, on a real S3-compatible server."""
+
+import gzip
+import itertools
+import json
+import threading
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import s3fs
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from tests.support import exported, flat, join_streams, numbered, take, write
+from tuning import DataConfig, TuningError
+from tuning.export.write import write_export
+from tuning.files import as_path
+
+BUCKETS = itertools.count()
+
+
+class Flaky:
+    """moto, behind a switch that fails each request the first time: with a 503, or by an answer cut short."""
+
+    def __init__(self):
+        self.app, self.failing, self.failed = DomainDispatcherApplication(create_backend_app), False, 0
+        self.seen = set()
+
+    def __call__(self, environ, respond):
+        request = environ["REQUEST_METHOD"], environ["PATH_INFO"], environ["QUERY_STRING"], environ.get("HTTP_RANGE")
+        if not self.failing or request in self.seen:
+            return self.app(environ, respond)
+        self.seen.add(request)
+        self.failed += 1
+        environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        if request[3] and self.failed % 2:
+            respond("206 Partial Content", [("Content-Length", "1")])
+            return [b"{"]
+        respond("503 Service Unavailable", [("Content-Length", "0")])
+        return []
+
+
+@pytest.fixture(scope="module")
+def server():
+    running = make_server("127.0.0.1", 0, Flaky(), threaded=True)
+    threading.Thread(target=running.serve_forever).start()
+    yield running
+    running.shutdown()
+
+
+@pytest.fixture
+def bucket(server, monkeypatch, small_windows):
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_MAX_ATTEMPTS": "1",  # So that the retries under test are ours.
+        "NO_PROXY": "127.0.0.1",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("tuning.files._PAUSES", [0] * 30)
+    server.app.failing = False
+    s3fs.S3FileSystem.clear_instance_cache()
+    s3fs.S3FileSystem().mkdir(name := f"bucket-{next(BUCKETS)}")
+    yield f"s3://{name}"
+    join_streams()
+
+
+def upload(folder, url):
+    for path in Path(folder).rglob("*.*"):
+        as_path(f"{url}/{path}").write_bytes(path.read_bytes())
+
+
+def contents(url):
+    folder = as_path(url)
+    return {
+        "/".join(path.parts[len(folder.parts) :]): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+@pytest.fixture
+def files(bucket):
+    numbered("data/a.jsonl", 20)
+    write("data/sub/b.jsonl.gz", gzip.compress(Path(numbered("b.jsonl", 10, 2000)).read_bytes()))
+    pq.write_table(pa.table({"input_ids": [[n, n] for n in range(3000, 3010)]}), "data/c.parquet", 4)
+    write("data/.hidden.jsonl", "Not data.")
+    upload("data", bucket)
+    s3fs.S3FileSystem().call_s3(
+        "put_object", Bucket=bucket.removeprefix("s3://"), Key="data/sub/"
+    )  # A folder's marker.
+
+
+@pytest.mark.parametrize(
+    "path", ["data", "data/", "data/a.jsonl", "data/*.jsonl", "data/**/*.gz", "data/*/*", "data/**"]
+)
+def test_files_folders_and_globs_give_what_they_give_on_disk_even_if_requests_fail(quick, server, bucket, files, path):
+    server.app.failing = True
+    config = write("c.yaml", json.dumps({"datasets": [{"data_paths": [f"{bucket}/{path}"]}]}))
+    [dataset] = DataConfig.from_file(config).datasets
+    assert list(quick(dataset.model_dump()).dataset("train")) == list(quick(path, cache_dir="other").dataset("train"))
+
+
+def test_a_stream_saved_on_disk_goes_on_from_the_bucket(quick, bucket, files):
+    loader, resumed = (
+        quick(path, streaming=True, cache_dir=path[:2]).dataloader(3) for path in ("data", f"{bucket}/data")
+    )
+    take(loader, 5)
+    resumed.load_state_dict(loader.state_dict())
+    assert take(resumed) == take(loader) != []
+
+
+@pytest.mark.parametrize("failing", [False, True])
+def test_an_export_goes_to_a_bucket_and_trains_from_there_even_if_requests_fail(quick, server, bucket, files, failing):
+    def data(path):
+        return quick({"data_paths": [path], "split": {"validation": 5}}, cache_dir=path[:2])
+
+    server.app.failing, before = failing, server.app.failed
+    write_export(data(f"{bucket}/data"), as_path(f"{bucket}/out"), 1)
+    assert flat(quick(f"{bucket}/out").dataloader(4)) == flat(data("data").dataloader(4))
+    server.app.failing = False
+    assert contents(f"{bucket}/out") == exported(data("data"), "out")
+    assert (server.app.failed - before > 20) == failing
+
+
+@pytest.mark.parametrize("scheme", ["s3", "memory", "file"])
+def test_a_second_export_replaces_the_first_and_nothing_else(quick, bucket, tmp_path, scheme):
+    url = {"s3": bucket, "memory": f"memory://{tmp_path.name}", "file": f"file://{tmp_path}"}[scheme] + "/there"
+    write_export(quick({"data_paths": [numbered("a.jsonl", 20)], "split": {"validation": 5}}), as_path(url), 1)
+    as_path(f"{url}/notes.txt").write_bytes(b"mine")
+    second = quick(numbered("b.jsonl", 2))
+    write_export(second, as_path(url), 1)
+    assert contents(url) == exported(second, "out") | {"notes.txt": b"mine"}
+
+
+def test_mistakes_at_a_url_are_explained(quick, bucket):
+    as_path(f"{bucket}/bad.jsonl").write_bytes(Path(numbered("a.jsonl", 20)).read_bytes() + b"{cut\n")
+    for path, message in [
+        (f"{bucket}/bad.jsonl", rf"{bucket}/bad\.jsonl, line 21: not valid JSON"),
+        (f"{bucket}/absent.jsonl", "no file or folder matches"),
+        ("s3://absent/*.jsonl", "s3://absent"),
+        ("nope://a/b.jsonl", "can't open nope://"),
+    ]:
+        with pytest.raises(TuningError, match=message):
+            quick(path).dataloader(1)
+    with pytest.raises(TuningError, match="can't write the export to s3://absent/out"):
+        write_export(quick("a.jsonl"), as_path("s3://absent/out"), 1)
+    with pytest.raises(ValueError, match="must be a folder"):
+        quick("a.jsonl", cache_dir=bucket)

@@ -1,0 +1,114 @@
+"""The fastokens engine. It gives no offsets, but in a byte-level vocabulary they follow from the tokens' lengths."""
+
+import itertools
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tuning.chat.conversation import Span
+from tuning.engines.tokens import Text, Tokens
+from tuning.examples import UNTRAINED, Ints
+
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+# Libraries know different versions of Unicode, and so disagree on what is unassigned in Python's.
+_UNASSIGNED = {"Cn"}
+_NUMERIC = {"Nd", "Nl", "No"}
+
+
+class FastEngine:
+    """Raises if it can't take the tokenizer."""
+
+    def __init__(self, definition: str, splits_special_tokens: bool) -> None:
+        import fastokens
+
+        head, key, model = definition.partition(',"model":')
+        settings = json.loads(head + "}")
+        if "ByteLevel" not in json.dumps(settings["pre_tokenizer"]):
+            raise ValueError("its vocabulary is not byte-level")
+        if settings["normalizer"] not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
+            raise ValueError("its normalizer changes the text")
+        self._normalizes, self._splits_special_tokens = settings["normalizer"] is not None, splits_special_tokens
+        self._avoided = _UNASSIGNED | _NUMERIC if _move_digits(settings, model) else _UNASSIGNED
+        self._engine = fastokens.Tokenizer.from_json_str(json.dumps(settings)[:-1] + key + model)
+        self._widths = _widths(self._engine, settings["added_tokens"])
+
+    def __call__(self, texts: Sequence[Text]) -> list[Tokens | None]:
+        """None for each text that it can't take."""
+        taken = [self._takes(text) for text, _ in texts]
+        results = iter(self._encode(list(itertools.compress(texts, taken))))
+        return [next(results) if is_taken else None for is_taken in taken]
+
+    def _takes(self, text: str) -> bool:
+        if text.isascii():
+            return True
+        if self._normalizes and not unicodedata.is_normalized("NFC", text):
+            return False
+        return self._avoided.isdisjoint(map(unicodedata.category, set(_NOT_ASCII.findall(text))))
+
+    def _encode(self, texts: list[Text]) -> list[Tokens | None]:
+        try:
+            data, offsets = self._engine.encode_batch_flat(
+                [text for text, _ in texts], False, self._splits_special_tokens
+            )
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:  # A panic in Rust is no Exception. One text, as with a byte that has no token, fails all.
+            half = len(texts) // 2
+            return self._encode(texts[:half]) + self._encode(texts[half:]) if half else [None] * len(texts)
+        return self._labelled(texts, np.frombuffer(data, "<i4"), np.frombuffer(offsets, "<i8"))
+
+    def _labelled(self, texts: list[Text], ids: Ints, bounds: Ints) -> list[Tokens | None]:
+        edges = np.zeros(len(ids) + 1, np.int64)
+        np.cumsum(self._widths.take(ids), out=edges[1:])
+        origins = edges[bounds].tolist()
+        # Bytes are missing where an added token swallows the space beside it.
+        whole = [
+            end - start == _byte(text, len(text))
+            for (text, _), (start, end) in zip(texts, itertools.pairwise(origins), strict=True)
+        ]
+        spans = [
+            span
+            for text, origin, ok in zip(texts, origins, whole, strict=False)
+            if ok
+            for span in _in_bytes(text, origin)
+        ]
+        starts, ends = np.array(spans, np.int64).reshape(-1, 2).T
+        labels = np.full(len(ids), UNTRAINED, np.int32)
+        for first, last in zip(
+            edges[1:].searchsorted(starts, "right").tolist(), edges[:-1].searchsorted(ends).tolist(), strict=True
+        ):
+            labels[first:last] = ids[first:last]
+        pieces = zip(itertools.pairwise(bounds.tolist()), whole, strict=True)
+        return [Tokens(ids[start:end], labels[start:end]) if ok else None for (start, end), ok in pieces]
+
+
+def _byte(text: str, position: int) -> int:
+    return min(position, len(text)) if text.isascii() else len(text[:position].encode())
+
+
+def _in_bytes(text: Text, origin: int) -> list[Span]:
+    spans = [(0, len(text.text))] if text.spans is None else text.spans
+    return [(origin + _byte(text.text, start), origin + _byte(text.text, end)) for start, end in spans]
+
+
+def _widths(engine: Any, added_tokens: list[dict[str, Any]]) -> Ints:
+    """The bytes of each token. In the vocabulary a character stands for one, but an added token is plain text."""
+    added = {token["id"]: len(token["content"].encode()) for token in added_tokens}
+    count = max(engine.vocab_size, max(added, default=0) + 1)
+    return np.array([added.get(id_) or len(engine.id_to_token(id_) or "") for id_ in range(count)], np.int32)
+
+
+def _move_digits(settings: dict[str, Any], model: str) -> bool:
+    """Make added tokens of the ten digits, in place of a pre-tokenizer that cuts at each and is ten times slower."""
+    match settings["pre_tokenizer"].get("pretokenizers"):
+        case [{"type": "Digits", "individual_digits": True}, {"type": "ByteLevel", "add_prefix_space": False} as rest]:
+            flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": True, "special": False}
+            vocabulary = json.loads(model[:-1])["vocab"]
+            settings["added_tokens"] += [{"id": vocabulary[digit], "content": digit, **flags} for digit in "0123456789"]
+            settings["pre_tokenizer"] = rest
+            return True
+    return False

@@ -1,0 +1,97 @@
+"""A chunk's file in the cache: its examples, an index of them, and notes on its rows."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from tuning.engines.checked import Usage
+from tuning.examples import UNTRAINED, Ints, list_parts, to_arrow, to_columns, to_numpy
+from tuning.handlers.pipeline import Processed
+from tuning.handlers.shapes import Layout
+
+# What the order needs to know of an example. A row is counted at its first example.
+INDEX = np.dtype(
+    [("length", "i4"), ("trained", "i4"), ("masked", "u1"), ("rows", "u1"), ("group", "u8"), ("digest", "u8")]
+)
+# The field that each `sampling_unit` counts.
+UNITS = {"rows": "rows", "tokens": "length", "trained_tokens": "trained"}
+
+
+def index_digest(entries: np.ndarray) -> str:
+    return xxhash.xxh3_64_hexdigest(entries["digest"].astype("<u8").tobytes() + entries["rows"].tobytes())
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One chunk's examples."""
+
+    path: Path
+    batch: pa.RecordBatch
+    size: int
+    """That of the chunk."""
+    is_new: bool
+
+    @cached_property
+    def index(self) -> np.ndarray:
+        index = np.empty(len(self.batch), INDEX)
+        for name in INDEX.names or ():
+            index[name] = to_numpy(self.batch[name])
+        return index
+
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        return dict(json.loads(self.batch.schema.metadata[b"notes"]))
+
+    @property
+    def layout(self) -> Layout | None:
+        return Layout(**self.notes["layout"]) if self.notes["layout"] else None
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(**self.notes["usage"])
+
+
+def joined_index(chunks: Iterable[Stored]) -> np.ndarray:
+    return np.concatenate([np.empty(0, INDEX), *(chunk.index for chunk in chunks)])
+
+
+def to_batch(result: Processed) -> pa.RecordBatch:
+    examples = [example for row in result.rows for example in row.examples]
+    columns, sizes = to_columns(examples), np.array([len(row.examples) for row in result.rows], np.int64)
+    index = np.zeros(len(examples), INDEX)
+    offsets, labels = list_parts(columns["labels"])
+    index["length"] = np.diff(offsets)
+    index["trained"], index["masked"] = _trained_and_masked(labels, offsets[:-1], list_parts(columns["seq_lengths"])[1])
+    index["rows"][sizes.cumsum() - sizes] = 1
+    index["group"] = np.array([row.group for row in result.rows], np.uint64).repeat(sizes)
+    index["digest"] = np.array([example.digest() for example in examples], np.uint64)
+    columns |= {name: to_arrow(index[name]) for name in INDEX.names or ()}
+    return pa.record_batch(columns, metadata={"notes": json.dumps(_notes(result))})
+
+
+def _trained_and_masked(labels: Ints, starts: Ints, documents: Ints) -> tuple[Ints, NDArray[np.bool]]:
+    """For all examples at once: their `trained_tokens`, and whether any token after the first is untrained."""
+    untrained = labels == UNTRAINED
+    trained = ~untrained
+    trained[documents.cumsum() - documents] = untrained[starts] = False
+    return np.add.reduceat(trained, starts, dtype=np.int32), np.logical_or.reduceat(untrained, starts)
+
+
+def _notes(result: Processed) -> dict[str, Any]:
+    return {
+        "layout": result.layout and asdict(result.layout),
+        "column_names": result.column_names,
+        "counts": result.context.counts,
+        "dropped": result.context.dropped,
+        "unread": sorted(result.context.unread),
+        "stops": sorted(result.context.stops),
+        "usage": asdict(result.context.usage),
+    }
