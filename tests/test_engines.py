@@ -101,6 +101,18 @@ def test_a_tokenizer_that_the_engine_cant_match_is_used_itself_and_that_is_said(
     assert in_worker([Text(text, None)], Usage(fast=True))[0].ids.tolist() == ids
 
 
+def test_added_tokens_that_overlap_are_found_in_the_tokenizers_order(smol):
+    tokenizer, rng = copy.deepcopy(smol), random.Random(0)
+    tokenizer.add_tokens(
+        ["<<", "><", "xab", "cd", AddedToken("abc", normalized=False), AddedToken("z", single_word=True)]
+    )
+    strings = ["".join(rng.choices([*"<>xabcdz ", "ab", "<|im_end|>"], k=5)) for _ in range(3000)]
+    usage = Usage(fast=True)
+    results = Engines(Reference(tokenizer))([Text(text, None) for text in strings], usage)
+    assert [ids.tolist() for ids, _ in results] == tokenizer(strings, add_special_tokens=False)["input_ids"]
+    assert (usage.refusal, usage.mismatch, 0 < usage.declined < 2000) == ("", "", True)
+
+
 def test_a_token_added_later_counts(examples, smol):
     tokenizer = copy.deepcopy(smol)
     tokenizer.add_tokens(["zzyzx"])

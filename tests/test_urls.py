@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import random
 import threading
 from pathlib import Path
 
@@ -11,7 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 import s3fs
 from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug import Response
 from werkzeug.serving import make_server
+from werkzeug.utils import send_file
 
 from tests.support import exported, flat, join_streams, numbered, take, write
 from tuning import DataConfig, TuningError
@@ -143,6 +146,7 @@ def test_mistakes_at_a_url_are_explained(quick, bucket):
         (f"{bucket}/bad.jsonl", rf"{bucket}/bad\.jsonl, line 21: not valid JSON"),
         (f"{bucket}/absent.jsonl", "no file or folder matches"),
         ("s3://absent/*.jsonl", "s3://absent"),
+        ("zip://a.jsonl::absent.zip", "can't open zip://"),
         ("nope://a/b.jsonl", "can't open nope://"),
     ]:
         with pytest.raises(TuningError, match=message):
@@ -151,3 +155,27 @@ def test_mistakes_at_a_url_are_explained(quick, bucket):
         write_export(quick("a.jsonl"), as_path("s3://absent/out"), 1)
     with pytest.raises(ValueError, match="must be a folder"):
         quick("a.jsonl", cache_dir=bucket)
+
+
+def test_a_file_on_a_web_server_is_read_though_requests_fail_and_a_refusal_is_named(quick, monkeypatch):
+    def app(environ, respond):
+        status = "403 Forbidden" if "secret" in environ["PATH_INFO"] else "503 Busy" if rng.random() < 0.5 else None
+        return (Response(status=status) if status else send_file(path, environ))(environ, respond)
+
+    monkeypatch.setattr("tuning.files._PAUSES", [0] * 30)
+    path, rng = Path(numbered("a.jsonl", 20)).absolute(), random.Random(0)
+    web = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=web.serve_forever).start()
+    try:
+        url = f"http://127.0.0.1:{web.server_port}"
+        assert flat(quick(f"{url}/a.jsonl?download=true", shuffle=False).dataloader(4)) == list(range(1000, 1020))
+        with pytest.raises(TuningError, match="403"):
+            quick(f"{url}/secret.jsonl").dataloader(1)
+    finally:
+        web.shutdown()
+
+
+def test_a_file_url_is_the_file_itself(quick, tmp_path):
+    numbered("d/a.jsonl", 2)
+    dataset = {"data_paths": [f"file://{tmp_path}/d"], "validation_paths": [numbered("d/b.jsonl", 2, 2000)]}
+    assert sorted(flat(quick(dataset).dataloader(4))) == [1000, 1001]

@@ -5,7 +5,6 @@ import io
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
@@ -15,6 +14,7 @@ from tuning.errors import TuningError, described
 Result = TypeVar("Result")
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+_LOCAL = "file://"
 _PAUSES = (0.2, 0.5, 1, 2, 5, 10)
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError, ValueError)
 # A chunk, and the rest of its last line, in one request.
@@ -31,14 +31,14 @@ def is_remote(path: Path) -> bool:
 
 def as_path(text: str) -> Path:
     """For a URL, a UPath, which has the methods of a Path."""
-    if not is_url(text):
-        return Path(text).expanduser()
+    if not is_url(text) or text.startswith(_LOCAL):
+        return Path(text.removeprefix(_LOCAL)).expanduser()
     from upath import UPath
 
     try:
         path = UPath(text)
         path.fs.invalidate_cache()  # fsspec remembers listings for as long as the process lives.
-    except (ImportError, ValueError) as error:
+    except Exception as error:
         hint = " For S3, install this package with its extra `s3`." * text.startswith("s3")
         raise TuningError(f"can't open {text}: {described(error)}.{hint}") from error
     return cast(Path, path)
@@ -55,12 +55,19 @@ def retried(path: Path, action: Callable[[], Result]) -> Result:
         except TuningError:
             raise
         except Exception as error:
-            if _is_lasting(error) or (pause := next(pauses, None)) is None:
-                raise OSError(described(error)) from error
+            if _is_lasting(_real(error)) or (pause := next(pauses, None)) is None:
+                raise OSError(described(_real(error))) from error
             time.sleep(pause)
 
 
-def _is_lasting(error: Exception) -> bool:
+def _real(error: BaseException) -> BaseException:
+    """Over HTTP, fsspec calls any failure a missing file."""
+    cause = error.__cause__
+    from_http = type(cause).__module__.startswith("aiohttp") and getattr(cause, "status", None) != 404
+    return cause if cause and from_http and isinstance(error, FileNotFoundError) else error
+
+
+def _is_lasting(error: BaseException) -> bool:
     status = getattr(error, "status", None)
     refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
     return refused or isinstance(error, _LASTING) or "Credentials" in type(error).__name__
@@ -75,9 +82,12 @@ def kind_of(path: Any) -> str | None:
         return "directory" if path.is_dir() else "file" if path.exists() else None
 
     def ask() -> str | None:
-        with suppress(FileNotFoundError):
+        try:
             return "directory" if path.fs.info(path.path)["type"] == "directory" else "file"
-        return None
+        except FileNotFoundError as error:
+            if _real(error) is not error:
+                raise
+            return None
 
     return retried(path, ask)
 
@@ -114,8 +124,17 @@ def _matching(folder: Path, first: str, *rest: str) -> Iterator[Path]:
             yield from [path] if not deeper else _matching(path, *deeper) if is_folder else []
 
 
+def identity(path: Path) -> str:
+    """The same for all names of a file."""
+    return str(path).rstrip("/") if is_remote(path) else str(path.resolve())
+
+
 def size_of(path: Path) -> int:
-    return retried(path, lambda: path.stat().st_size)
+    remote: Any = path
+    size = retried(path, lambda: remote.fs.info(remote.path)["size"]) if is_remote(path) else path.stat().st_size
+    if size is None:
+        raise TuningError(f"the server doesn't say how large {path} is, so it can't be read in parts. Download it.")
+    return int(size)
 
 
 def open_binary(path: Path) -> BinaryIO:
@@ -128,7 +147,7 @@ class _RemoteFile(io.RawIOBase):
     def __init__(self, path: Any) -> None:
         self._path, self._position = path, 0
         self._file = retried(path, lambda: path.fs.open(path.path, "rb", cache_type="none"))
-        self._size = self._file.size if hasattr(self._file, "size") else size_of(path)
+        self._size = getattr(self._file, "size", None) or size_of(path)
 
     def readable(self) -> bool:
         return True

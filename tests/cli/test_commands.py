@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import pyarrow.parquet as pq
 import pytest
 
@@ -63,6 +64,8 @@ def test_heavy_libraries_load_only_when_needed(tiny_model):
     assert "trl" not in loaded
     plain = imported("prepare", "--data-path", "a.jsonl", "--model", tiny_model, "--output-dir", "out")
     assert not {"torch", "pandas", "datasets", "loky"} & plain
+    datasets.Dataset.from_list(sums(2)).save_to_disk("saved")
+    assert "datasets" in imported("prepare", "--data-path", "saved", "--model", tiny_model, "--output-dir", "out")
 
 
 def test_validate(tuning, caplog):
@@ -86,7 +89,8 @@ def test_each_listed_preset_prints_as_a_config(tuning):
     names = [line.split()[0] for line in tuning("presets")[1].splitlines()]
     assert len(names) == 7
     for name in names:
-        assert DataConfig.from_file(write("c.yaml", tuning("presets", name)[1])).datasets[0].shape == name
+        config = DataConfig.from_file(write("c.yaml", tuning("presets", name)[1]))
+        assert config.datasets[0].shape == {"pretrain": "text"}.get(name, name)
 
 
 def test_the_three_ways_in_export_the_same(prepare):

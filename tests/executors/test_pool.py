@@ -66,6 +66,15 @@ def test_workers_do_the_work_with_the_handler_as_it_is_now(quick, monkeypatch, s
     assert streaming or have_ended(processes())
 
 
+def test_workers_see_what_the_program_changed_in_its_own_modules(quick, monkeypatch, caplog):
+    write("own_offsets.py", "import functools\nOFFSET = 0\n@functools.cache\ndef shifted(n):\n    return n + OFFSET")
+    shift = "def shift(row):\n    return {'input_ids': [own_offsets.shifted(row['input_ids'][0])] * 2}"
+    load_plugin(write("plugin.py", f"import own_offsets\nfrom tuning import handler\n@handler\n{shift}"))
+    monkeypatch.setattr("own_offsets.OFFSET", 1000)
+    assert sorted(flat(quick(with_handler("shift"), num_proc=2).dataloader(7))) == [*range(2000, 2060)]
+    assert "itself" not in caplog.text
+
+
 def test_small_inputs_and_a_warm_cache_start_no_process(quick, monkeypatch):
     monkeypatch.setattr("loky.ProcessPoolExecutor", None)
     quick(numbered("a.jsonl", 60), num_proc=1).dataloader(1)
@@ -124,13 +133,14 @@ def test_a_handler_that_cant_run_in_a_worker_runs_here_and_that_is_said(quick, c
 
 # It has no main guard.
 SCRIPT = """
-import os, sys, time
+import os, signal, sys, time
 from pathlib import Path
 import tuning.executors.choose, tuning.sources.chunk
 from tuning import DataConfig, DataProcessor, handler
 from transformers import PreTrainedTokenizerFast
 
 tuning.executors.choose.BYTES_PER_WORKER, tuning.sources.chunk.CHUNK_BYTES = 100, 150
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for its background jobs.
 print("started", flush=True)
 
 @handler
@@ -178,3 +188,21 @@ def test_a_script_or_a_notebook_cell_stops_cleanly_and_goes_on_from_its_chunks(c
     assert f"; {finished} of " in done.stderr
     cell = subprocess.run([sys.executable, "-"], input=SCRIPT, check=True, **options)
     assert (cell.stdout, "itself" in cell.stderr) == ("started\n60\n", False)
+
+
+def test_a_program_ends_without_waiting_for_the_workers_of_its_stream(counting):
+    counting.save_pretrained(".")
+    numbered("a.jsonl", 120)
+    write("hold", "")
+    streamed = SCRIPT[: SCRIPT.index("try:")].replace('"num_proc": 2', '"streaming": True, "shuffle": False')
+    streamed += """
+tuning.streaming.windows.WINDOW_CHUNKS = 5
+mix = data.sequence("train").mix
+mix.draw(mix.start())
+while not Path("held").exists():
+    time.sleep(0.05)
+"""
+    command = [sys.executable, write("script.py", streamed.replace("> 1030", "> 1022"))]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+    assert [line for line in done.stderr.splitlines() if not line.startswith("a: ")] == []
+    assert have_ended(processes())

@@ -39,7 +39,8 @@ def prepare(
 
     # A handler might need a model.
     with nullcontext() if any(dataset.data_handlers for dataset in config.datasets) else without_torch():
-        manifest = write_export(open_data(config, model), as_path(output_dir), epochs)
+        data = open_data(config, model)
+    manifest = write_export(data, as_path(output_dir), epochs)
     train, validation = (sum(shard.examples for shard in shards) for shards in manifest.shards.values())
     print(f"Exported {train:,} training and {validation:,} validation examples to {output_dir}")
 

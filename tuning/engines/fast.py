@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class FastEngine:
         self._normalizes, self._splits_special_tokens = settings["normalizer"] is not None, splits_special_tokens
         self._avoided = _UNASSIGNED | _NUMERIC if _move_digits(settings, model) else _UNASSIGNED
         self._engine = fastokens.Tokenizer.from_json_str(json.dumps(settings)[:-1] + key + model)
+        self._hazards = _hazards(settings["added_tokens"])
         self._widths = _widths(self._engine, settings["added_tokens"])
 
     def __call__(self, texts: Sequence[Text]) -> list[Tokens | None]:
@@ -43,6 +45,8 @@ class FastEngine:
         return [next(results) if is_taken else None for is_taken in taken]
 
     def _takes(self, text: str) -> bool:
+        if self._hazards and self._hazards.search(text):
+            return False
         if text.isascii():
             return True
         if self._normalizes and not unicodedata.is_normalized("NFC", text):
@@ -67,23 +71,22 @@ class FastEngine:
         origins = edges[bounds].tolist()
         # Bytes are missing where an added token swallows the space beside it.
         whole = [
-            end - start == _byte(text, len(text))
-            for (text, _), (start, end) in zip(texts, itertools.pairwise(origins), strict=True)
+            _byte(text, len(text)) == size for (text, _), size in zip(texts, np.diff(origins).tolist(), strict=True)
         ]
-        spans = [
-            span
-            for text, origin, ok in zip(texts, origins, whole, strict=False)
-            if ok
-            for span in _in_bytes(text, origin)
-        ]
-        starts, ends = np.array(spans, np.int64).reshape(-1, 2).T
-        labels = np.full(len(ids), UNTRAINED, np.int32)
-        for first, last in zip(
-            edges[1:].searchsorted(starts, "right").tolist(), edges[:-1].searchsorted(ends).tolist(), strict=True
-        ):
-            labels[first:last] = ids[first:last]
+        placed = itertools.compress(zip(texts, origins, strict=False), whole)
+        labels = _labels(ids, edges, [span for text, origin in placed for span in _in_bytes(text, origin)])
         pieces = zip(itertools.pairwise(bounds.tolist()), whole, strict=True)
-        return [Tokens(ids[start:end], labels[start:end]) if ok else None for (start, end), ok in pieces]
+        return [Tokens(ids[start:end], labels[start:end]) if is_whole else None for (start, end), is_whole in pieces]
+
+
+def _labels(ids: Ints, edges: Ints, spans: list[Span]) -> Ints:
+    """Token `i` has the bytes from `edges[i]` to `edges[i + 1]`."""
+    starts, ends = np.array(spans, np.int64).reshape(-1, 2).T
+    firsts, lasts = edges[1:].searchsorted(starts, "right"), edges[:-1].searchsorted(ends)
+    labels = np.full(len(ids), UNTRAINED, np.int32)
+    for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
+        labels[first:last] = ids[first:last]
+    return labels
 
 
 def _byte(text: str, position: int) -> int:
@@ -100,6 +103,23 @@ def _widths(engine: Any, added_tokens: list[dict[str, Any]]) -> Ints:
     added = {token["id"]: len(token["content"].encode()) for token in added_tokens}
     count = max(engine.vocab_size, max(added, default=0) + 1)
     return np.array([added.get(id_) or len(engine.id_to_token(id_) or "") for id_ in range(count)], np.int32)
+
+
+def _hazards(added_tokens: list[dict[str, Any]]) -> re.Pattern[str] | None:
+    """The tokenizer finds its unnormalized added tokens before the others, and the engine finds all in one pass.
+
+    They differ where one of the others runs into an unnormalized one, and on where a word ends.
+    """
+    first = [token["content"] for token in added_tokens if not token["normalized"]]
+    rests = defaultdict(list)
+    for token in first:
+        for cut in range(1, len(token) + 1):
+            rests[token[:cut]].append(token[cut:])
+    hazards = {token["content"] for token in added_tokens if token["single_word"]}
+    for later in (token["content"] for token in added_tokens if token["normalized"]):
+        hazards.update(later + rest for start in range(1, len(later)) for rest in rests.get(later[start:], ()))
+        hazards.update(later for token in first if token in later)
+    return re.compile("|".join(map(re.escape, sorted(hazards)))) if hazards else None
 
 
 def _move_digits(settings: dict[str, Any], model: str) -> bool:

@@ -9,19 +9,23 @@ from tuning.spec.config import ProcessorConfig
 
 # Less data is done before a worker has started.
 BYTES_PER_WORKER = 2 << 20
+# A stream's workers stay for the whole run, and these outrun any training.
+_STREAM_WORKERS = 8
 
 
 def choose_executor(settings: ProcessorConfig, size: int) -> Executor:
+    if multiprocessing.current_process().daemon:  # A loader's worker may start no process.
+        return Executor()
     if settings.executor == "ray":
         from tuning.executors.cluster import Cluster
 
         return Cluster(settings.num_proc)
-    # A loader's worker may start no process.
-    if size < 2 * BYTES_PER_WORKER or settings.num_proc == 1 or multiprocessing.current_process().daemon:
+    if size < 2 * BYTES_PER_WORKER or settings.num_proc == 1:
         return Executor()
     from tuning.executors.pool import Pool
 
-    workers = min(settings.num_proc or _own_cores(), math.ceil(size / BYTES_PER_WORKER))
+    usual = min(_own_cores(), _STREAM_WORKERS) if settings.streaming else _own_cores()
+    workers = min(settings.num_proc or usual, math.ceil(size / BYTES_PER_WORKER))
     # In the training process, a stream's handlers would hold up every operation of the model for Python's lock.
     return Pool(workers) if workers > 1 or settings.streaming else Executor()
 

@@ -18,6 +18,12 @@ class Cluster(Remote):
         super().__init__()
         self._most_workers = most_workers
         self.in_flight = JOBS_PER_WORKER
+        self._tasks: dict[Future[Outcome], Any] = {}
+
+    def close(self) -> None:
+        while self._tasks:
+            self._ray.cancel(self._tasks.popitem()[1])
+        super().close()
 
     def note_redone(self, outcome: Outcome) -> None:
         if outcome.written:
@@ -52,7 +58,9 @@ class Cluster(Remote):
         self.in_flight = self._most_workers or JOBS_PER_WORKER * max(
             1, int(self._ray.cluster_resources().get("CPU", 0))
         )
-        future: Future[Outcome] = self._task.remote(parcel, job).future()
+        task = self._task.remote(parcel, job)
+        future: Future[Outcome] = task.future()
+        self._tasks[future] = task
         return future
 
     def _finish(self, future: "Future[Outcome]", parcel: Parcel, job: Job) -> Outcome:
@@ -63,6 +71,8 @@ class Cluster(Remote):
                 f"Ray failed at the rows from {next(job.chunk.rows())[0]}. Check that each node has this package, and "
                 f"enough memory. {described(getattr(error, 'cause', error))}"
             ) from error
+        finally:
+            self._tasks.pop(future, None)
 
 
 def _get(reference: Any) -> bytes:

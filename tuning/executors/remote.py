@@ -1,12 +1,10 @@
 """What a process pool and Ray have in common: a recipe is sent once, and a bounded number of jobs are under way."""
 
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pickle import loads
@@ -16,6 +14,7 @@ import cloudpickle
 
 from tuning.cache import code_versions
 from tuning.errors import described
+from tuning.executors import by_value
 from tuning.executors.job import Executor, Job, Outcome, Pending
 from tuning.handlers.pipeline import Recipe
 
@@ -59,8 +58,8 @@ class Remote(Executor, ABC):
 
     def _parcel(self, recipe: Recipe) -> Parcel | None:
         try:
-            with _handlers_by_value(recipe):
-                rest = cloudpickle.dumps(replace(recipe, encoder=None))  # type: ignore[arg-type]
+            modules = {step.handler.function.__module__ for step in recipe.steps if not step.handler.is_built_in}
+            rest = by_value.dumps(replace(recipe, encoder=None), modules)  # type: ignore[arg-type]
             with recipe.encoder.lock:
                 encoder = None if self._encoder else cloudpickle.dumps(recipe.encoder)
         except Exception as error:
@@ -83,20 +82,6 @@ class Remote(Executor, ABC):
 
     @abstractmethod
     def _finish(self, future: "Future[Outcome]", parcel: Parcel, job: Job) -> Outcome: ...
-
-
-@contextmanager
-def _handlers_by_value(recipe: Recipe) -> Iterator[None]:
-    """A worker that imported a handler's module anew would miss what the program has changed in it since."""
-    names = {step.handler.function.__module__ for step in recipe.steps if not step.handler.is_built_in}
-    modules = [sys.modules[name] for name in (names & sys.modules.keys()) - cloudpickle.list_registry_pickle_by_value()]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
 
 
 def work(parcel: Parcel, job: Job) -> Outcome:

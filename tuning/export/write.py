@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from tuning.errors import TuningError, file_errors
 from tuning.export.manifest import FOLDERS, MANIFEST, VERSION, Manifest, Shard, holds_manifest, sha256
 from tuning.export.staging import PARTS, Stage, staged
-from tuning.files import as_path, kind_of
+from tuning.files import as_path, identity, kind_of
 from tuning.processor import DataProcessor
 from tuning.sequence import ExampleSequence
 
@@ -43,7 +43,7 @@ def _refuse_to_write_among_data(folder: Path, data: DataProcessor) -> None:
     """The next run would take the export for the data."""
     for dataset in data.config.datasets:
         for path in map(as_path, dataset.data_paths + dataset.validation_paths):
-            if Path(str(folder.resolve())).is_relative_to(str(path.resolve())):
+            if Path(identity(folder)).is_relative_to(identity(path)):
                 raise TuningError(f"{folder} is within the data at {path}. Choose an --output-dir outside it.")
 
 

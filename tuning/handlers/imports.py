@@ -10,6 +10,10 @@ from pathlib import Path
 _INSTALLED = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 
 
+def is_installed(file: Path) -> bool:
+    return any(map(file.is_relative_to, _INSTALLED))
+
+
 def with_imports(file: Path, module: str) -> Iterator[Path]:
     """The file of `module`, and all that it imports, however indirectly, except other installed packages."""
     package, files = module.partition(".")[0], [file]
@@ -18,9 +22,7 @@ def with_imports(file: Path, module: str) -> Iterator[Path]:
         for name, folders in _imports(path) if package != "tuning" else ():
             found = _module_files(name, folders) if name.partition(".")[0] != "tuning" else ()
             own = folders is not sys.path or name.partition(".")[0] == package
-            files += [
-                new for new in found if new not in files and (own or not any(map(new.is_relative_to, _INSTALLED)))
-            ]
+            files += [new for new in found if new not in files and (own or not is_installed(new))]
 
 
 def _imports(file: Path) -> Iterator[tuple[str, list[str]]]:

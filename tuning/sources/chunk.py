@@ -6,12 +6,13 @@ A source is a list of parts, which can be read in any order. A part is a run of 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import xxhash
 
 from tuning.errors import TuningError
-from tuning.files import as_path, open_binary
+from tuning.files import open_binary
 
 # A streaming cursor counts in parts and chunks, so where they are cut belongs to its format.
 CHUNK_BYTES = 1 << 20
@@ -26,14 +27,15 @@ class Place(NamedTuple):
     number: int
     offset: int = 0
     """The byte from which `number` counts. The lines before it are counted only when a message needs them."""
+    path: Path | None = None
 
     def __str__(self) -> str:
         return f"{self.file}, {self.unit} {self._lines_before() + self.number}"
 
     def _lines_before(self) -> int:
-        if not self.offset:
+        if not self.offset or not self.path:
             return 0
-        with open_binary(as_path(self.file)) as file:
+        with open_binary(self.path) as file:
             return sum(file.read(min(CHUNK_BYTES, self.offset - at)).count(b"\n") for at in chunk_starts(self.offset))
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from tuning.errors import TuningError, file_errors
-from tuning.files import is_remote, open_binary, size_of
+from tuning.files import identity, is_remote, open_binary, size_of
 from tuning.log import log
 from tuning.sources.chunk import Chunk, Part, empty_file
 from tuning.sources.parquet import parquet_parts
@@ -120,8 +120,8 @@ def find_sources(dataset: DataSetConfig, streaming: bool = False) -> tuple[Sourc
         raise TuningError(
             "`subset` and `revision` are for dataset repositories, and these are plain files. Remove them."
         )
-    held_files = {file.resolve() for file in held.files}
-    files = [file for file in main.files if file.resolve() not in held_files]
+    held_files = {identity(file) for file in held.files}
+    files = [file for file in main.files if identity(file) not in held_files]
     repositories = [
         path for path in main.repositories if path not in held.repositories or (name or "train") != main.split
     ]
@@ -135,7 +135,7 @@ def find_sources(dataset: DataSetConfig, streaming: bool = False) -> tuple[Sourc
 def _source(dataset: DataSetConfig, paths: list[str], split: str | None) -> Source:
     repositories = [path for path in dict.fromkeys(paths) if is_repository(path, dataset)]
     files = [file for path in paths if path not in repositories for file in find_files(path, dataset, split)]
-    distinct = list({file.resolve(): file for file in files}.values())
+    distinct = list({identity(file): file for file in files}.values())
     if len(distinct) < len(files):
         log.warning(f"{dataset.name}: its paths match {len(files) - len(distinct)} file(s) again. Each is read once")
     return Source(dataset, split, repositories, distinct)

@@ -36,7 +36,7 @@ class Excerpt:
     offset: int = 0
 
     def place(self, line: int) -> Place:
-        return Place(str(self.path), "line", line, self.offset)
+        return Place(str(self.path), "line", line, self.offset, self.path)
 
     def lines(self) -> Iterator[str]:
         """Each with its own line end."""

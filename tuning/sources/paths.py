@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tuning.errors import TuningError, file_errors, listed, unknown
-from tuning.files import as_path, children, is_url, kind_of, matching
+from tuning.files import as_path, children, identity, is_remote, is_url, kind_of, matching
 from tuning.log import log
 from tuning.spec.dataset import COMPRESSED, DataSetConfig
 
@@ -29,12 +29,17 @@ _SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", 
 
 def is_compressed(file: Path) -> bool:
     """By its name."""
-    return file.suffix.lower() in COMPRESSED
+    return _name(file).suffix.lower() in COMPRESSED
 
 
 def extension(file: Path) -> str:
     """The one that names the format: `.csv` for `a.CSV.gz`."""
-    return _decompressed(file).suffix.lower()
+    return _decompressed(_name(file)).suffix.lower()
+
+
+def _name(file: Path) -> Path:
+    """Without a URL's query."""
+    return Path(file.name.partition("?")[0] if is_remote(file) else file.name)
 
 
 def _decompressed(file: Path) -> Path:
@@ -103,11 +108,11 @@ def _in_folder(folder: Path, dataset: DataSetConfig, split: str | None) -> list[
     return [folder.joinpath(*file.parts) for file in chosen]
 
 
-def visible_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+def visible_files(folder: Path, visited: set[str]) -> Iterator[Path]:
     """Links are followed, each to a folder once."""
-    visited.add(folder.resolve())
+    visited.add(identity(folder))
     for path, is_folder in children(folder):
-        if not path.name.startswith(".") and path.resolve() not in visited:
+        if not path.name.startswith(".") and identity(path) not in visited:
             yield from visible_files(path, visited) if is_folder else [path]
 
 

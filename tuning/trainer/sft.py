@@ -97,8 +97,11 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
         super().log(logs, *args, **kwargs)
 
     def floating_point_ops(self, inputs: Any) -> Any:
-        """This and the next look into a batch, which from a plug-in may be of any form."""
+        """This and the next two look into a batch, which from a plug-in may be of any form."""
         return super().floating_point_ops(inputs) if isinstance(inputs, Mapping) else 0
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return super()._prepare_inputs(inputs) if isinstance(inputs, Mapping) else self._prepare_input(inputs)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         return super()._get_num_items_in_batch([one for one in batch_samples if isinstance(one, Mapping)], device)
