@@ -48,7 +48,7 @@ class Bench:
 
     def streaming(self) -> None:
         cold, three = self._first_batch([self.tenfold]), self._first_batch(self._thirds())
-        print(f"First streamed batch: {cold['seconds']:.1f} s, of which {cold['after_imports']:.1f} after the imports")
+        print(f"First streamed batch: {cold['seconds']:.1f} s from the start of the process")
         print(f"With three datasets: {three['seconds']:.1f} s, and a state of {three['state_bytes']:,} bytes")
         small, large = (
             measure(SUBJECTS, "whole_stream", path, self.model, self.folder / path.stem)

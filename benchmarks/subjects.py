@@ -46,8 +46,8 @@ def loaders(chats: str, model: str, cache: str, trl_folder: str) -> dict[str, fl
 def first_batch(model: str, cache: str, started: str, state: str, *chats: str) -> dict[str, float]:
     """Of a stream, from the start or from a saved state. `started` is when the process was."""
     data = _open(chats, model, cache, streaming=True)
-    collator, imported = data.collator, time.time()
-    loader = data.dataloader(BATCH_SIZE, collate_fn=collator)
+    collator = data.collator if state else None  # A resume is timed without the imports, which would hide it.
+    imported, loader = time.time(), data.dataloader(BATCH_SIZE, collate_fn=collator)
     if state:
         loader.load_state_dict(json.loads(Path(state).read_text()))
     next(iter(loader))

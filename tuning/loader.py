@@ -28,13 +28,13 @@ Step = tuple[list[Example], Position]
 _DECIDED = {"shuffle", "sampler", "batch_sampler", "drop_last", "generator", "in_order"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Batches:
     """The loader's dataset: a step is the index of its batch."""
 
     columns: list[str]
-    collate: Collate
     pad_token_id: int
+    collate: Collate = list
 
     def __getitem__(self, step: Step) -> tuple[Any, Position]:
         examples, position = step
@@ -72,7 +72,7 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
         self,
         sequence: ExampleSequence,
         topology: Topology,
-        collate: Collate,
+        get_collate: Callable[[], Collate],
         pad_token_id: int,
         *,
         epochs: int | None,
@@ -86,12 +86,13 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
         """An end that holds whatever `epochs` says."""
         self.sequence, self._epochs, self._just_loaded = sequence, epochs, False
         self._cursor = Cursor(fingerprint=sequence.fingerprint, position=sequence.mix.start())
+        self._get_collate = get_collate
         self._steps = _Steps(sequence, topology, self.position, self.stop)
         # Without a generator of its own, starting the loader would draw from the model's random stream.
         own = {"sampler": self._steps, "batch_size": None, "collate_fn": _unchanged, "generator": torch.Generator()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, not the user's.
-            super().__init__(_Batches(sequence.columns, collate, pad_token_id), **own, **options)
+            super().__init__(_Batches(sequence.columns, pad_token_id), **own, **options)
 
     @property
     def position(self) -> Position:
@@ -110,6 +111,8 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
         self._just_loaded = False
         self._steps.start = self.position
         self._steps.stop = replace(self.stop, epoch=self._cursor.first_epoch + (self._epochs or math.inf))
+        self.sequence.mix.expect(self.position)
+        self.dataset.collate = self._get_collate()  # Importing TRL's takes seconds, in which the windows are built.
         for batch, self._cursor.position in super().__iter__():
             yield batch
             if self._just_loaded:  # A state was loaded in the middle of the loop.

@@ -97,10 +97,18 @@ class DataProcessor:
 
         topology = Topology(batch_size, *_rank_and_world_size(rank, world_size))
         shared = {"epochs": epochs, "num_workers": num_workers}
-        collate = collate_fn or self.collator
+
+        def get_collate() -> "Collate":
+            return collate_fn or self.collator
+
         if not self.is_plugged:
-            return Loader(self.sequence(split), topology, collate, self.pad_token_id, **shared, **options)
-        own = {"data": self._unplugged(), "config": self.config, "tokenizer": self.tokenizer, "collate_fn": collate}
+            return Loader(self.sequence(split), topology, get_collate, self.pad_token_id, **shared, **options)
+        own = {
+            "data": self._unplugged(),
+            "config": self.config,
+            "tokenizer": self.tokenizer,
+            "collate_fn": get_collate(),
+        }
         return experimental.build(self.settings.type, {**own, "split": split, **vars(topology), **shared}, options)
 
     @property

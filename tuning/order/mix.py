@@ -63,6 +63,11 @@ class Mix:
         while position.epoch < epoch:
             yield self.draw(position)
 
+    def expect(self, position: Position) -> None:
+        """Draws from there will follow."""
+        for dataset, standing in zip(self.datasets, position.datasets, strict=True):
+            dataset.expect(standing.key, standing.passes, standing.window)
+
     def window(self, index: int, standing: Standing) -> Window:
         window = self._find_window(index, standing)
         assert window, "a position never rests past the last window"

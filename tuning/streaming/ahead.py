@@ -21,15 +21,20 @@ class Ahead(Generic[Key, Result]):
 
     def begin(self, key: Key) -> None:
         if key not in self._begun:
-            self._begun = dict([*self._begun.items(), (key, Future())][-_KEPT:])
             # An executor's threads are waited for before they could notice that the program ends.
-            threading.Thread(target=self._run, args=(key, self._begun[key]), name=_THREAD).start()
+            threading.Thread(target=self._run, args=(key, self._add(key)), name=_THREAD).start()
 
     def result(self, key: Key) -> Result:
-        future = self._begun.get(key)
-        if future and future.exception():
+        if key not in self._begun:
+            result = self._build(key)
+            self._add(key).set_result(result)
+        if (future := self._begun[key]).exception():
             del self._begun[key]
-        return future.result() if future else self._build(key)
+        return future.result()
+
+    def _add(self, key: Key) -> "Future[Result]":
+        self._begun = dict([*self._begun.items(), (key, Future())][-_KEPT:])
+        return self._begun[key]
 
     def _run(self, key: Key, future: "Future[Result]") -> None:
         try:

@@ -45,7 +45,7 @@ class Batches:
         return Loader(
             sequence,
             self._topology(batch_size),
-            self.trainer.data_collator,
+            lambda: self.trainer.data_collator,
             self.data.pad_token_id,
             epochs=epochs,
             num_workers=args.dataloader_num_workers,
