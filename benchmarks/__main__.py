@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -65,7 +66,8 @@ class Bench:
 
     def _first_batch(self, chats: list[Path], state: str = "") -> dict[str, float]:
         with tempfile.TemporaryDirectory(dir=self.folder) as cache:
-            return measure(SUBJECTS, "first_batch", self.model, cache, time.time(), state, *chats).result
+            os.sync()  # Writing out the data that was just made is no part of a start.
+            return measure(SUBJECTS, "first_batch", self.model, cache, time.time(), state, *chats, watch=False).result
 
     def _thirds(self) -> list[Path]:
         paths = [self.folder / f"third-{number}.jsonl" for number in range(3)]

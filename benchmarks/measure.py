@@ -30,7 +30,8 @@ class Run:
         return json.loads(self.output.splitlines()[-1])
 
 
-def measure(module: str, *arguments: object) -> Run:
+def measure(module: str, *arguments: object, watch: bool = True) -> Run:
+    """Watching the memory takes a few percent of a core."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         env, start = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}, time.perf_counter()
@@ -40,7 +41,7 @@ def measure(module: str, *arguments: object) -> Run:
             resident, mapped = _memory(process.pid)
             peak, private = max(peak, resident), max(private, resident - mapped)
             with suppress(subprocess.TimeoutExpired):
-                process.wait(_SECONDS_BETWEEN_LOOKS)
+                process.wait(_SECONDS_BETWEEN_LOOKS if watch else None)
         seconds = time.perf_counter() - start
         out.seek(0)
         errors.seek(0)

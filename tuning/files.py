@@ -166,6 +166,11 @@ class _RemoteFile(io.RawIOBase):
         self._position += len(data)
         return len(data)
 
+    def close(self) -> None:
+        if file := vars(self).get("_file"):
+            file.close()
+        super().close()
+
     def readall(self) -> bytes:
         return self.read(max(0, self._size - self._position)) or b""
 

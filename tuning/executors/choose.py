@@ -24,7 +24,8 @@ def choose_executor(settings: ProcessorConfig, size: int) -> Executor:
         return Executor()
     from tuning.executors.pool import Pool
 
-    usual = min(_own_cores(), _STREAM_WORKERS) if settings.streaming else _own_cores()
+    # A stream leaves a core to the training process.
+    usual = min(max(1, _own_cores() - 1), _STREAM_WORKERS) if settings.streaming else _own_cores()
     workers = min(settings.num_proc or usual, math.ceil(size / BYTES_PER_WORKER))
     # In the training process, a stream's handlers would hold up every operation of the model for Python's lock.
     return Pool(workers) if workers > 1 or settings.streaming else Executor()
