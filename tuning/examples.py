@@ -6,7 +6,6 @@ from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 from numpy.typing import NDArray
 
 UNTRAINED = -100
@@ -45,10 +44,11 @@ class Example:
             trained[self.seq_lengths.cumsum()[:-1]] = False
         return int(np.count_nonzero(trained[1:]))
 
-    def digest(self) -> int:
-        return xxhash.xxh3_64_intdigest(
-            np.concatenate((self.input_ids, self.labels, self.seq_lengths), dtype="<i4").data
-        )
+    @property
+    def trains(self) -> bool:
+        """Whether it has any `trained_tokens`. Most often one of its last two is, and nothing need be counted."""
+        is_plain = len(self.seq_lengths) == 1 and len(self.labels) > 2
+        return (is_plain and self.labels[-2:].tolist() != [UNTRAINED, UNTRAINED]) or self.trained_tokens > 0
 
 
 COLUMNS = ("input_ids", "labels", "seq_lengths")

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Self
@@ -31,9 +31,15 @@ class Storer:
     recipe: Recipe
     cache: Cache
     executor: Executor
-    fast: bool
-    """Whether the fast engine may be used. After a mismatch it is off, and its files go unused."""
+    wants_fast: bool
     layout: Layout | None = None
+    mismatches: list[str] = field(default_factory=list)
+    """Texts on which the fast engine was wrong. A copy of a storer shares the list."""
+
+    @property
+    def fast(self) -> bool:
+        """Whether the fast engine may be used. After a mismatch it is off, and its files go unused."""
+        return self.wants_fast and not self.mismatches
 
     def store(self, chunk: Chunk) -> Stored:
         return next(self.store_all([chunk]))
@@ -71,7 +77,7 @@ class Storer:
         stored = Stored(job.path, batch, job.chunk.size, written or bool(outcome and outcome.written))
         self.layout = self.layout or stored.layout
         if self.fast and (text := stored.usage.mismatch):
-            self.fast = False
+            self.mismatches.append(text)
             log.warning(f"fastokens differs from the tokenizer on {text}, so the Hugging Face tokenizer takes over")
         return stored
 

@@ -1,5 +1,6 @@
 """A chunk's file in the cache: its examples, an index of them, and notes on its rows."""
 
+import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -72,7 +73,7 @@ def to_batch(result: Processed) -> pa.RecordBatch:
     index["trained"], index["masked"] = _trained_and_masked(labels, offsets[:-1], list_parts(columns["seq_lengths"])[1])
     index["rows"][sizes.cumsum() - sizes] = 1
     index["group"] = np.array([row.group for row in result.rows], np.uint64).repeat(sizes)
-    index["digest"] = np.array([example.digest() for example in examples], np.uint64)
+    index["digest"] = _digests(columns)
     columns |= {name: to_arrow(index[name]) for name in INDEX.names or ()}
     return pa.record_batch(columns, metadata={"notes": json.dumps(_notes(result))})
 
@@ -83,6 +84,16 @@ def _trained_and_masked(labels: Ints, starts: Ints, documents: Ints) -> tuple[In
     trained = ~untrained
     trained[documents.cumsum() - documents] = untrained[starts] = False
     return np.add.reduceat(trained, starts, dtype=np.int32), np.logical_or.reduceat(untrained, starts)
+
+
+def _digests(columns: dict[str, pa.Array]) -> NDArray[np.uint64]:
+    """Of each example. The hash of one column seeds that of the next."""
+    digests = [0] * len(columns["input_ids"])
+    for offsets, values in map(list_parts, columns.values()):
+        data = values.astype("<i4", copy=False).data
+        pieces = [data[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+        digests = list(map(xxhash.xxh3_64_intdigest, pieces, digests))
+    return np.array(digests, np.uint64)
 
 
 def _notes(result: Processed) -> dict[str, Any]:

@@ -12,10 +12,12 @@ from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 _OF_DICT = frozenset(dir(dict))
+_OF_LOOP = frozenset(("first", "last", "index", "index0"))
 _SAFE: dict[tuple[type, str], bool] = {}
 
 
@@ -54,9 +56,11 @@ class _Namespace(Namespace):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` as Jinja finds it, without the exception that it takes Jinja to get there."""
+        """`message.role` and `loop.first` as Jinja finds them, without the exception and the checks on its way."""
         if type(obj) is dict and attribute not in _OF_DICT:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _OF_LOOP:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -85,5 +89,10 @@ _JINJA.globals.update(raise_exception=_refuse, dict=_Dict(), namespace=_Namespac
 @lru_cache(maxsize=256)
 def compiled(source: str) -> jinja2.Template:
     template = _JINJA.from_string(source)
-    template.globals = dict(template.globals)  # Each rendering copies them, and a ChainMap is slow to copy.
+    template.globals = dict(template.globals)  # Each rendering lists them, and a ChainMap is slow to list.
     return template
+
+
+def rendered(template: jinja2.Template, variables: dict[str, Any]) -> str:
+    """`variables` must hold the template's globals. `Template.render` would copy both, twice, for each row."""
+    return "".join(template.root_render_func(template.new_context(variables, shared=True)))

@@ -5,14 +5,15 @@ searched for, so it doesn't matter what the messages quote.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from tuning.chat.conversation import REASONING_KEYS, Conversation, Message, Span
 from tuning.chat.dialect import Dialect
 from tuning.chat.outline import Outline
-from tuning.chat.stand_ins import Alignment, Skeleton
+from tuning.chat.stand_ins import Skeleton, take_apart
+from tuning.chat.stencil import Stencil
 from tuning.chat.template import ChatTemplate, unsuited
 from tuning.spec.dataset import TrainOn
 
@@ -31,69 +32,70 @@ class Masked:
     """Its `tools` or `documents`, if the template shows nothing of them."""
 
 
+class _Plan(NamedTuple):
+    """All of a `Masked` that follows from the form of a conversation."""
+
+    messages: int
+    """How many of them are rendered."""
+    outline: Outline
+    stencil: Stencil
+    stops: set[str]
+
+
 class Masker:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        self._dialects: dict[str, Dialect] = {}
-        self._outlines: dict[str, Outline] = {}
+        self._dialects: dict[Hashable, Dialect] = {}
+        self._plans: dict[Hashable, list[_Plan]] = {}
 
     def render(self, conversation: Conversation) -> str:
         return self.template.render(self._adapted(conversation))
 
     def mask(self, conversation: Conversation, train_on: TrainOn) -> list[Masked]:
         """One rendering, or several where the template shows a reply's reasoning only until the next turn."""
-        if (
-            any("</think>" in reply["content"] for reply in conversation.messages)
-            and self._dialect(conversation).doubles_thinking
-        ):
-            conversation = conversation.with_messages(list(map(_with_reasoning_apart, conversation.messages)))
-        return list(self._renderings(conversation, conversation.trained(train_on), train_on == "all"))[::-1]
+        conversation = self._untangled(conversation)
+        form, texts = take_apart(conversation)
+        plans = _remembered(self._plans, (form, train_on), lambda: list(self._plan(conversation, train_on))[::-1])
+        results = []
+        for messages, outline, stencil, stops in plans:
+            text = self.render(conversation.with_messages(conversation.messages[:messages]))
+            results.append(Masked(text + outline.added, stencil.spans_in(text, texts), stops, outline.unread))
+        return results
 
-    def _renderings(self, conversation: Conversation, wanted: set[int], with_frame: bool) -> Iterator[Masked]:
+    def _untangled(self, conversation: Conversation) -> Conversation:
+        """With the reasoning that replies start with set apart, if the template would open a second block for it."""
+        for message in conversation.messages:
+            if "</think>" in message["content"] and self._dialect(conversation).doubles_thinking:
+                return conversation.with_messages(list(map(_with_reasoning_apart, conversation.messages)))
+        return conversation
+
+    def _plan(self, conversation: Conversation, train_on: TrainOn) -> Iterator[_Plan]:
         """The whole conversation first. A reply that it doesn't show whole waits for one that ends with that reply."""
+        wanted, with_frame = conversation.trained(train_on), train_on == "all"
         while wanted:
-            skeleton = Skeleton.of(conversation)
-            outline = self._outline(skeleton)
+            skeleton, count = Skeleton.of(conversation), len(conversation.messages)
+            outline = Outline(self._adapted(skeleton.conversation), skeleton.slots, self._dialect(conversation))
             waiting = wanted & outline.dropped.keys()
-            if (last := len(conversation.messages) - 1) in waiting:
-                raise unsuited(f"drops the {outline.dropped[last]} of message {last + 1}")
-            if wanted - waiting:
-                yield self._masked(conversation, skeleton, outline, wanted - waiting, with_frame)
+            if count - 1 in waiting:
+                raise unsuited(f"drops the {outline.dropped[count - 1]} of message {count}")
+            if trained := wanted - waiting:
+                spans = _trained_spans(outline, trained, with_frame)
+                stops = {outline.stops[index] for index in trained & outline.stops.keys()}
+                yield _Plan(count, outline, Stencil(outline.rendering, outline.marks, skeleton.slots, spans), stops)
             wanted, with_frame = waiting, False
             conversation = conversation.with_messages(conversation.messages[: max(waiting, default=0) + 1])
 
-    def _masked(
-        self, conversation: Conversation, skeleton: Skeleton, outline: Outline, trained: set[int], with_frame: bool
-    ) -> Masked:
-        text = self.render(conversation)
-        real = Alignment(skeleton, outline.rendering, outline.marks, text)
-        if with_frame:
-            others = [span for index, spans in outline.spans.items() if index not in trained for span in spans]
-            spans = _all_but(others, len(outline.rendering + outline.added))
-        else:
-            spans = [span for index in sorted(trained) for span in outline.spans[index]]
-        stops = {outline.stops[index] for index in trained & outline.stops.keys()}
-        return Masked(text + outline.added, [(real[start], real[end]) for start, end in spans], stops, outline.unread)
-
-    def _outline(self, skeleton: Skeleton) -> Outline:
-        conversation = skeleton.conversation
-        return _remembered(
-            self._outlines,
-            [conversation.messages, conversation.variables],
-            lambda: Outline(self._adapted(conversation), skeleton.slots, self._dialect(conversation)),
-        )
-
     def _dialect(self, conversation: Conversation) -> Dialect:
-        return _remembered(
-            self._dialects, conversation.variables, lambda: Dialect(self.template, conversation.variables)
-        )
+        variables = conversation.variables
+        return _remembered(self._dialects, repr(variables), lambda: Dialect(self.template, variables))
 
     def _adapted(self, conversation: Conversation) -> Conversation:
         """With its tool calls as the template wants them."""
-        messages = conversation.messages
-        if not any("tool_calls" in message for message in messages):
-            return conversation
-        return conversation.with_messages(list(map(self._dialect(conversation).call_form, messages)))
+        for message in conversation.messages:
+            if "tool_calls" in message:
+                call_form = self._dialect(conversation).call_form
+                return conversation.with_messages(list(map(call_form, conversation.messages)))
+        return conversation
 
 
 def _with_reasoning_apart(message: Message) -> Message:
@@ -104,13 +106,19 @@ def _with_reasoning_apart(message: Message) -> Message:
     return {**message, **reasoning, "content": inline[2].lstrip()}
 
 
-def _remembered(memory: dict[str, Value], key: Any, make: Callable[[], Value]) -> Value:
-    name = repr(key)
-    if name not in memory:
+def _remembered(memory: dict[Hashable, Value], key: Hashable, make: Callable[[], Value]) -> Value:
+    if (value := memory.get(key)) is None:
         if len(memory) >= _REMEMBERED:
             memory.clear()
-        memory[name] = make()
-    return memory[name]
+        value = memory[key] = make()
+    return value
+
+
+def _trained_spans(outline: Outline, trained: set[int], with_frame: bool) -> list[Span]:
+    if not with_frame:
+        return [span for index in sorted(trained) for span in outline.spans[index]]
+    others = [span for index, spans in outline.spans.items() if index not in trained for span in spans]
+    return _all_but(others, len(outline.rendering + outline.added))
 
 
 def _all_but(spans: list[Span], length: int) -> list[Span]:

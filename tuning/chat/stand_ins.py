@@ -1,17 +1,15 @@
-"""Replace a conversation's texts with stand-ins, and map positions in its rendering back to the real one.
+"""Replace a conversation's texts with stand-ins.
 
 Rendered with stand-ins, a conversation shows the template's own frame, and nothing that a message could quote.
 """
 
-import bisect
-import json
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 from tuning.chat.conversation import REASONING_KEYS, Conversation, Message
-from tuning.chat.template import unsuited
 
 _STAND_IN = "x7f3a9c1e5b{}x"
 _ANY_STAND_IN = re.compile(_STAND_IN.format(r"(\d+)"))
@@ -56,8 +54,7 @@ class Skeleton:
     def of(cls, conversation: Conversation) -> "Skeleton":
         messages = conversation.messages
         skeleton = cls(conversation.with_messages([]))
-        # An opening system message stays: templates read switches from it, and no reply is next to it.
-        kept = [message["role"] for message in messages[:2]] == ["system", "user"] and "train" not in messages[0]
+        kept = _kept(messages)
         for index, message in enumerate(messages):
             skeleton.conversation.messages.append(message if index < kept else skeleton._message(index, message))
         return skeleton
@@ -103,46 +100,25 @@ class Skeleton:
         return word if core is text else text.replace(core, word, 1)
 
 
-class Alignment:
-    """Lays a skeleton's rendering over the real one. Every character of both must be accounted for."""
+def take_apart(conversation: Conversation) -> tuple[Hashable, list[str]]:
+    """Its form, which is equal for conversations with equal skeletons, and the texts of its skeleton.
 
-    def __init__(self, skeleton: Skeleton, rendering: str, marks: list[Mark], text: str) -> None:
-        self._ends, self._shifts = [0], [0]
-        starts = [mark.start for mark in marks] + [len(rendering)]
-        matches = text.startswith(rendering[: starts[0]])
-        for mark, next_start in zip(marks, starts[1:], strict=True):
-            start, frame = mark.start + self._shifts[-1], rendering[mark.end : next_start]
-            slot, value = skeleton.slots[mark.number], skeleton.texts[mark.number]
-            end = _written_end(text, start, value, frame)
-            if end is None:
-                end = _rewritten_end(text, start, frame, rendering[mark.end :])
-                # A template may escape what is to be trained, but may lose none of it.
-                if end is None or (slot.kind in ("text", "reasoning") and not _keeps(value, text[start:end])):
-                    raise unsuited(f"changes the {slot.kind} of message {slot.message + 1}, or treats it specially")
-            self._ends.append(mark.end)
-            self._shifts.append(end - mark.end)
-        if not matches or self[len(rendering)] != len(text):
-            raise unsuited("treats the text of a message specially, so that the replies can't be found")
-
-    def __getitem__(self, position: int) -> int:
-        """The real position of one in the skeleton's rendering."""
-        return position + self._shifts[bisect.bisect_right(self._ends, position) - 1]
+    Nearly every message is a role and a bare text, and then the roles are the form: no skeleton need be built.
+    """
+    messages, kept = conversation.messages, _kept(conversation.messages)
+    variables = conversation.variables and repr(conversation.variables)
+    roles, texts = [], []
+    for message in messages[kept:]:
+        text = message["content"]
+        if len(message) > 2 or not text or text.strip() is not text or "think>" in text:
+            skeleton = Skeleton.of(conversation)
+            return (repr(skeleton.conversation.messages), variables or None), skeleton.texts
+        roles.append(message["role"])
+        texts.append(text)
+    return (kept and repr(messages[0]), variables or None, *roles), texts
 
 
-def _written_end(text: str, start: int, value: str, frame: str) -> int | None:
-    """Where `value` ends, if it stands at `start` as it is or as JSON writes it, with `frame` after it."""
-    if text.startswith(value + frame, start):
-        return start + len(value)
-    forms = (json.dumps(value, ensure_ascii=in_ascii)[1:-1] for in_ascii in (False, True))
-    return next((start + len(form) for form in forms if text.startswith(form + frame, start)), None)
-
-
-def _rewritten_end(text: str, start: int, frame: str, rest: str) -> int | None:
-    """Where a value in some other escaping ends. That is sure only if no value quotes the frame that follows it."""
-    return text.index(frame, start) if frame and text.count(frame, start) == rest.count(frame) else None
-
-
-def _keeps(value: str, written: str) -> bool:
-    """Whether all characters of `value` but its spaces are in `written`, in order."""
-    rest = iter(written)
-    return all(character in rest for character in "".join(value.split()))
+def _kept(messages: list[Message]) -> int:
+    """An opening system message stays: templates read switches from it, and no reply is next to it."""
+    opens = len(messages) > 1 and messages[0]["role"] == "system" and messages[1]["role"] == "user"
+    return int(opens and "train" not in messages[0])

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import jinja2
+
 from tuning.chat.conversation import Conversation, Span
-from tuning.chat.environment import compiled
+from tuning.chat.environment import compiled, rendered
 from tuning.errors import TuningError, described
 
 _MARKER = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -37,26 +39,38 @@ class ChatTemplate:
         return any(tag[2] for tag in _MARKER.finditer(self.source))
 
     def render(self, conversation: Conversation, *, add_generation_prompt: bool = False) -> str:
-        return self.render_with(self._variables(conversation) | {"add_generation_prompt": add_generation_prompt})
+        return self.render_with(_variables(conversation, add_generation_prompt))
 
     def render_with(self, variables: dict[str, Any]) -> str:
         try:
-            return compiled(self.source).render(self._constants() | variables)
+            return rendered(self._compiled, self._constants | variables)
         except Exception as error:
             raise unsuited(f"refuses the conversation ({described(error)})") from error
 
     def marked_spans(self, conversation: Conversation) -> list[Span]:
         """What its `{% generation %}` blocks cover. transformers' own offsets are wrong for a block in a macro."""
         source = _MARKER.sub(lambda tag: tag[1] + ("endcall" if tag[2] else "call fence()"), self.source)
-        fence = {"fence": lambda caller: f"{_FENCE}{caller()}{_FENCE}", "add_generation_prompt": False}
-        parts = replace(self, source=source).render_with(self._variables(conversation) | fence).split(_FENCE)
+        fence = {"fence": lambda caller: f"{_FENCE}{caller()}{_FENCE}"}
+        parts = replace(self, source=source).render_with(_variables(conversation, False) | fence).split(_FENCE)
         if "".join(parts) != self.render(conversation) or len(parts) % 2 == 0:
             raise unsuited("changes the text of its generation blocks after writing it")
         edges = list(itertools.accumulate(map(len, parts)))
         return list(zip(edges[:-1:2], edges[1::2], strict=True))
 
-    def _constants(self) -> dict[str, Any]:
-        return {**self.special_tokens, "strftime_now": self.date.strftime}
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        return compiled(self.source)
 
-    def _variables(self, conversation: Conversation) -> dict[str, Any]:
-        return {"tools": None, "documents": None, **conversation.variables, "messages": conversation.messages}
+    @cached_property
+    def _constants(self) -> dict[str, Any]:
+        return {**self._compiled.globals, **self.special_tokens, "strftime_now": self.date.strftime}
+
+
+def _variables(conversation: Conversation, add_generation_prompt: bool) -> dict[str, Any]:
+    return {
+        "tools": None,
+        "documents": None,
+        **conversation.variables,
+        "messages": conversation.messages,
+        "add_generation_prompt": add_generation_prompt,
+    }

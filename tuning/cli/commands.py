@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `validate` answer at once."""
 
+import gc
 import json
 from contextlib import nullcontext
 from dataclasses import replace
@@ -34,6 +35,7 @@ def prepare(
     epochs: Annotated[int, Option(min=1, help="How many epochs to export.")] = 1,
 ) -> None:
     """Export the examples in training order, as Parquet. Loads no model weights."""
+    gc.set_threshold(100_000)  # Imports and chunks make many objects, and few cycles.
     config = flags.config()
     from tuning.export.write import write_export
 

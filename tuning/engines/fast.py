@@ -14,7 +14,7 @@ from tuning.chat.conversation import Span
 from tuning.engines.tokens import Text, Tokens
 from tuning.examples import UNTRAINED, Ints
 
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_ASCII = bytes(range(128))
 # Libraries know different versions of Unicode, and so disagree on what is unassigned in Python's.
 _UNASSIGNED = {"Cn"}
 _NUMERIC = {"Nd", "Nl", "No"}
@@ -51,7 +51,7 @@ class FastEngine:
             return True
         if self._normalizes and not unicodedata.is_normalized("NFC", text):
             return False
-        return self._avoided.isdisjoint(map(unicodedata.category, set(_NOT_ASCII.findall(text))))
+        return self._avoided.isdisjoint(map(unicodedata.category, set(text.encode().translate(None, _ASCII).decode())))
 
     def _encode(self, texts: list[Text]) -> list[Tokens | None]:
         try:
@@ -69,19 +69,20 @@ class FastEngine:
         edges = np.zeros(len(ids) + 1, np.int64)
         np.cumsum(self._widths.take(ids), out=edges[1:])
         origins = edges[bounds].tolist()
-        # Bytes are missing where an added token swallows the space beside it.
-        whole = [
-            _byte(text, len(text)) == size for (text, _), size in zip(texts, np.diff(origins).tolist(), strict=True)
-        ]
-        placed = itertools.compress(zip(texts, origins, strict=False), whole)
-        labels = _labels(ids, edges, [span for text, origin in placed for span in _in_bytes(text, origin)])
+        spans, whole = [], []
+        for text, (origin, end) in zip(texts, itertools.pairwise(origins), strict=True):
+            size, own = _in_bytes(*text)
+            # Bytes are missing where an added token swallows the space beside it.
+            whole.append(size == end - origin)
+            spans += [(origin + first, origin + min(last, size)) for first, last in own if whole[-1] and first < size]
+        labels = _labels(ids, edges, spans)
         pieces = zip(itertools.pairwise(bounds.tolist()), whole, strict=True)
         return [Tokens(ids[start:end], labels[start:end]) if is_whole else None for (start, end), is_whole in pieces]
 
 
 def _labels(ids: Ints, edges: Ints, spans: list[Span]) -> Ints:
     """Token `i` has the bytes from `edges[i]` to `edges[i + 1]`."""
-    starts, ends = np.array(spans, np.int64).reshape(-1, 2).T
+    starts, ends = np.fromiter(itertools.chain.from_iterable(spans), np.int64).reshape(-1, 2).T
     firsts, lasts = edges[1:].searchsorted(starts, "right"), edges[:-1].searchsorted(ends)
     labels = np.full(len(ids), UNTRAINED, np.int32)
     for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
@@ -89,13 +90,12 @@ def _labels(ids: Ints, edges: Ints, spans: list[Span]) -> Ints:
     return labels
 
 
-def _byte(text: str, position: int) -> int:
-    return min(position, len(text)) if text.isascii() else len(text[:position].encode())
-
-
-def _in_bytes(text: Text, origin: int) -> list[Span]:
-    spans = [(0, len(text.text))] if text.spans is None else text.spans
-    return [(origin + _byte(text.text, start), origin + _byte(text.text, end)) for start, end in spans]
+def _in_bytes(text: str, spans: Sequence[Span] | None) -> tuple[int, Sequence[Span]]:
+    """The length of a text, and its spans."""
+    spans = [(0, len(text))] if spans is None else spans
+    if text.isascii():
+        return len(text), spans
+    return len(text.encode()), [(len(text[:start].encode()), len(text[:end].encode())) for start, end in spans]
 
 
 def _widths(engine: Any, added_tokens: list[dict[str, Any]]) -> Ints:

@@ -92,7 +92,8 @@ def _write_shards(batches: Iterable[pa.RecordBatch], stage: Stage, name: str) ->
 def _write_shard(batches: list[pa.RecordBatch], stage: Stage, name: str) -> Shard:
     file, examples = stage.folder / name, sum(map(len, batches))
     # For tokens, a dictionary and statistics take half as long again and save little.
-    with pq.ParquetWriter(file, batches[0].schema, use_dictionary=["dataset"], write_statistics=False) as writer:
+    options = {"use_dictionary": ["dataset"], "write_statistics": False, "write_batch_size": 1 << 16}
+    with pq.ParquetWriter(file, batches[0].schema, **options) as writer:
         while batches:
             writer.write_batch(batches.pop(0))
     shard = Shard(file=name, examples=examples, sha256=sha256(file))

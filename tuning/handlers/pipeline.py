@@ -136,7 +136,7 @@ def _examples(handled: list[_Handled], layout: Layout, recipe: Recipe, context: 
         whole = [next(encoded) if isinstance(item, Document) else item for item in items]
         with located(result.place):
             fitted = [piece for example in whole for piece in fit(example, recipe.max_seq_length, policy, context)]
-        if kept := [example for example in fitted if example.trained_tokens]:
+        if kept := [example for example in fitted if example.trains]:
             context.counts["examples_dropped"] += len(fitted) - len(kept)
             yield RowExamples(result.group, kept)
         else:

@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 import xxhash
 
-from tuning.errors import TuningError
+from tuning.errors import located
 from tuning.log import log
 from tuning.order.windows import Arrangement, Windows
 from tuning.prepared import Prepared
@@ -68,7 +68,8 @@ class Streamed:
     def _on_run(self, run: Run) -> None:
         self._running.count(run)
         if not run.following and not run.start.rows and not run.window:
-            raise self._named(empty_side("training", f"its {self.tally.rows['read']:,} rows"))
+            with located(f"dataset {self.config.name!r}"):
+                raise empty_side("training", f"its {self.tally.rows['read']:,} rows")
 
     @cached_property
     def _validation(self) -> Prepared | None:
@@ -98,8 +99,6 @@ class Streamed:
             tally = Tally(self._storer.recipe)
             for chunk in chunks:
                 tally.add(chunk)
-            raise self._named(nothing_left(tally, of))
+            with located(f"dataset {self.config.name!r}"):
+                raise nothing_left(tally, of)
         return chunks, count
-
-    def _named(self, error: TuningError) -> TuningError:
-        return TuningError(f"dataset {self.config.name!r}: {error}")
