@@ -8,7 +8,10 @@ from pathlib import Path
 
 from trl import SFTConfig
 
+from tuning import DataSetConfig, TuningError
 from tuning.export.write import write_export
+from tuning.sources.chunk import BadRow
+from tuning.sources.finding import find_sources
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.3-2b-instruct"
@@ -26,6 +29,20 @@ def write(name, text):
 
 def write_jsonl(name, rows):
     return write(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def placed(*paths, side=0, **keys):
+    """The rows as they are read, each with its place. A bad one is raised."""
+    source = find_sources(DataSetConfig(data_paths=list(paths), **keys))[side]
+    found = [(place, row) for piece in source.chunks() for place, row in piece.rows()]
+    for place, row in found:
+        if isinstance(row, BadRow):
+            raise TuningError(f"{place}: {row.reason}")
+    return [(str(place), row) for place, row in found]
+
+
+def read(*paths, **keys):
+    return [row for _, row in placed(*paths, **keys)]
 
 
 def numbered(name, count, first=1000):

@@ -1,11 +1,15 @@
 import json
+import resource
 import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support import numbered, numbers, sums, tree, write, write_jsonl
+from tests.support import exported, flat, numbered, numbers, sums, tree, write, write_jsonl
 from tuning import TuningError
 from tuning.export.write import write_export
 
@@ -65,7 +69,7 @@ def test_epochs_beyond_an_export_reshuffle_it_and_say_so(processor, caplog):
 
 def test_a_second_export_replaces_the_first_and_nothing_else(processor, monkeypatch):
     monkeypatch.setattr("tuning.sequence._TOKENS_PER_BATCH", 20)
-    monkeypatch.setattr("tuning.export.write.BATCHES_PER_SHARD", 2)
+    monkeypatch.setattr("tuning.export.shards.BATCHES_PER_SHARD", 2)
     large = processor({"data_paths": [numbered("a.jsonl", 40)], "split": {"validation": 4}})
     write_export(large, OUT, 1)
     assert "train_dataset/ds_00002.parquet" in tree(OUT)
@@ -143,3 +147,75 @@ def test_an_export_may_not_land_among_its_own_data(processor, folder):
     numbered("data/a.jsonl", 3)
     with pytest.raises(TuningError, match="is within the data at data"):
         write_export(processor("data"), Path(folder), 1)
+
+
+KILLED_AT_A_RENAME = """
+import os, sys
+from pathlib import Path
+from tuning.export.swap import PARTS, MANIFEST, swapped_in
+
+left = int(sys.argv[1])
+def hook(event, arguments):
+    global left
+    if event == "os.rename" and (left := left - 1) < 0:
+        os._exit(9)
+sys.addaudithook(hook)
+with swapped_in(Path("out")) as stage:
+    for name in ("train_dataset/ds_00000.parquet", "tokenizer/tokenizer.json", "rejects.jsonl", MANIFEST):
+        (stage / name).parent.mkdir(exist_ok=True)
+        (stage / name).write_text("new")
+"""
+
+
+@pytest.mark.parametrize("renames", range(7))
+def test_a_kill_at_any_point_of_the_swap_is_undone(quick, renames):
+    data = quick({"data_paths": numbered("a.jsonl", 9), "split": {"train": 0.6, "validation": 0.4}})
+    before = exported(data, "out")
+    assert subprocess.run([sys.executable, "-c", KILLED_AT_A_RENAME, str(renames)]).returncode == 9
+    assert numbers(quick("out").dataset()) == numbers(data.dataset())
+    assert tree("out") == before
+
+
+def test_the_next_export_removes_what_a_killed_one_wrote_but_not_what_a_live_one_is_writing(quick):
+    write("out/.staging-killed/train_dataset/ds_00000.parquet", "half")
+    script = "from pathlib import Path\nfrom tuning.export.swap import swapped_in\n"
+    script += "with swapped_in(Path('out')) as stage:\n    print(stage.name, flush=True)\n    input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1, stderr=-1, text=True) as live:
+        name = live.stdout.readline().strip()
+        exported(quick(numbered("a.jsonl", 9)), "out")
+        assert [path.name for path in Path("out").glob(".*")] == [name]
+
+
+@contextmanager
+def full_disk(size):
+    """No file can grow past `size`. Python ignores the signal, so the write fails as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(
+    ("size", "is_cached", "message"),
+    [(500, False, "use the cache in"), (500, True, "write the export to"), (20_000, True, "write the export to")],
+)
+def test_a_full_disk_is_one_message_and_leaves_the_earlier_export_whole(quick, size, is_cached, message):
+    before, later = exported(quick(numbered("a.jsonl", 9)), "out"), numbered("b.jsonl", 30)
+    if is_cached:
+        quick(later).sequence("train")
+    with pytest.raises(TuningError, match=f"can't {message} .*Make room"), full_disk(size):
+        exported(quick(later), "out")
+    assert tree("out") == before
+    assert exported(quick(later), "out") != before
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(1, [14]), (4, [3, 4, 3, 4]), (20, [1] * 14)])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_number_of_shards_may_be_asked_for(quick, monkeypatch, count, sizes, streaming):
+    monkeypatch.setattr("tuning.sequence._TOKENS_PER_BATCH", 12)
+    path = numbered("a.jsonl", 7)
+    manifest = write_export(quick(path, streaming=streaming), Path("out"), 2, {"train": count})
+    assert [shard.examples for shard in manifest.shards["train"]] == sizes
+    assert flat(quick("out").dataloader(1, epochs=2)) == flat(quick(path, streaming=streaming).dataloader(1, epochs=2))

@@ -16,6 +16,7 @@ import pyarrow as pa
 import xxhash
 
 from tuning.errors import file_errors
+from tuning.files import as_path
 from tuning.handlers.code import package_digest
 from tuning.locks import claimed
 
@@ -40,7 +41,7 @@ class Cache:
     @classmethod
     def at(cls, folder: str | None) -> Self:
         users = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tuning"
-        return cls(Path(folder or os.environ.get("TUNING_CACHE") or users).expanduser().absolute())
+        return cls(as_path(folder or os.environ.get("TUNING_CACHE") or str(users)).absolute())
 
     def path(self, key: object) -> Path:
         name = xxhash.xxh3_128_hexdigest(json.dumps([code_versions(), key]).encode())

@@ -11,16 +11,19 @@ from tuning.cache import Cache
 from tuning.engines.checked import wants_fast_engine
 from tuning.errors import located
 from tuning.executors.choose import choose_executor
-from tuning.export.manifest import FOLDERS, Export
+from tuning.export.manifest import Export
+from tuning.export.swap import FOLDERS
 from tuning.handlers.context import Options
 from tuning.handlers.encoder import Encoder
-from tuning.handlers.pipeline import Recipe, group_of
+from tuning.handlers.pipeline import group_of
+from tuning.handlers.recipe import Recipe
 from tuning.handlers.steps import Step
 from tuning.log import log
 from tuning.opened import Opened
 from tuning.prepared import Prepared, prepare
 from tuning.repeats import RepeatCheck
-from tuning.sources.dataset import Source, find_sources
+from tuning.sources.dataset import Source
+from tuning.sources.finding import find_sources
 from tuning.spec.config import DataConfig, ProcessorConfig
 from tuning.store import Storer
 from tuning.streaming.bounded import BoundedCache
@@ -90,20 +93,29 @@ class Catalog:
             return find_sources(dataset, self.settings.streaming)
 
     def _recipe(self, index: int) -> Recipe:
-        dataset = self.config.datasets[index]
+        dataset, settings = self.config.datasets[index], self.settings
+        shares_markers = not dataset.response_template
+        markers = settings if shares_markers else dataset
         options = Options(
-            **dataset.model_dump(include={"system_prompt", "train_on", "response_template", "instruction_template"}),
-            chat_template_kwargs=self.settings.chat_template_kwargs | dataset.chat_template_kwargs,
+            system_prompt=dataset.system_prompt,
+            train_on=dataset.train_on,
+            chat_template_kwargs=settings.chat_template_kwargs | dataset.chat_template_kwargs,
+            response_template=markers.response_template,
+            instruction_template=markers.instruction_template,
         )
         return Recipe(
-            self.encoder,
-            self.steps[index],
-            dataset.shape,
-            dataset.columns.model_dump(exclude_none=True),
-            _ORIGIN if index in self.exports else dataset.split.group_by if dataset.split else None,
-            options,
-            self.max_seq_length,
-            dataset.on_long_row or self.settings.on_long_row,
+            encoder=self.encoder,
+            steps=self.steps[index],
+            shape=dataset.shape,
+            columns=dataset.columns.names,
+            filter=dataset.filter,
+            text_field=None if index in self.exports else settings.dataset_text_field,
+            shares_markers=shares_markers,
+            group_by=_ORIGIN if index in self.exports else dataset.split.group_by if dataset.split else None,
+            options=options,
+            max_seq_length=self.max_seq_length,
+            on_long_row=dataset.on_long_row or settings.on_long_row,
+            on_bad_row=dataset.on_bad_row or settings.on_bad_row,
         )
 
     def _open(self, index: int, sources: tuple[Source, Source], storer: Storer, bounded: BoundedCache) -> Opened:

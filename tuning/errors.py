@@ -1,12 +1,22 @@
 """The errors that a user can cause, and the means to give them a place and a remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class TuningError(Exception):
     """A mistake in a config, the data or a call. Its message gives the place, the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class Unskippable(TuningError):
+    """It stops the run, whatever `on_bad_row` says."""
 
 
 class located:
@@ -25,7 +35,7 @@ class located:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, TuningError) and self._place:
-            raise TuningError(f"{self._place}: {error}") from error.__cause__
+            raise type(error)(f"{self._place}: {error}") from error.__cause__
 
 
 @contextmanager
@@ -34,7 +44,7 @@ def file_errors(action: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TuningError(f"can't {action}: {error.strerror or error}. {remedy}".rstrip()) from error
+        raise Unskippable(f"can't {action}: {error.strerror or error}. {remedy}".rstrip()) from error
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
@@ -46,10 +56,14 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
 
 
 def listed(names: Iterable[object]) -> str:
-    """Quote names from a user's files, so that no control character in them reaches the terminal."""
     return ", ".join(map(repr, names)) or "none"
 
 
 def described(error: BaseException) -> str:
     """Another library's exception as one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def printable(message: str) -> str:
+    """With escapes for the characters that a terminal would obey. They may come from a row, or from a file's name."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], message)

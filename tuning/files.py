@@ -2,6 +2,7 @@
 
 import glob
 import io
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -32,7 +33,7 @@ def is_remote(path: Path) -> bool:
 def as_path(text: str) -> Path:
     """For a URL, a UPath, which has the methods of a Path."""
     if not is_url(text) or text.startswith(_LOCAL):
-        return Path(text.removeprefix(_LOCAL)).expanduser()
+        return Path(os.path.expanduser(text.removeprefix(_LOCAL)))  # noqa: PTH111 (pathlib's raises on `~nobody`)
     from upath import UPath
 
     try:

@@ -9,7 +9,7 @@ import xxhash
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tuning.errors import located
+from tuning.errors import TuningError, located
 from tuning.examples import Ints
 from tuning.log import SPEAKS, log
 from tuning.order.split import split_examples, subset
@@ -104,7 +104,9 @@ def _split(config: DataSetConfig, index: np.ndarray, seed: int) -> tuple[Ints, I
     everything = np.arange(len(index))
     if not config.split:
         return everything[: len(index) * config.trains], everything[:0]
-    train, held = split_examples(index["group"], index["rows"], config.split, seed)
+    train, held = split_examples(index["group"], index["rows"], config.split, config.split_seed(seed))
+    if sum(config.split.sizes(total := int(index["rows"].sum()))) > total + 0.5 and len(train):
+        raise TuningError(f"the split asks for more rows than {_sizes(index)}. Lower its counts.")
     if config.split.validation and not len(held):
         raise empty_side("validation", _sizes(index))
     if config.trains and not len(train):

@@ -41,8 +41,8 @@ class DataProcessor:
         steps = [bind_steps(config, index) for index in range(len(config.datasets))]
         self._exports = {i: export for i, entry in enumerate(config.datasets) if (export := Export.named_by(entry))}
         self.settings = self._settings()
-        self.tokenizer = _adjusted(tokenizer, self._chat_template(), self.settings.eos_token)
-        """The tokenizer to save with the model: the given one, with the chat template and the EOS in use."""
+        self.tokenizer = _adjusted(tokenizer, self._chat_template(), self.settings)
+        """The tokenizer to save with the model: the given one, with the chat template and the special tokens in use."""
         # A stream tokenizes during training, when others may be using the tokenizer or changing its settings.
         own = copy.deepcopy(self.tokenizer) if self.settings.streaming else self.tokenizer
         self.encoder = Encoder(own, self.settings.chat_template_date, self._template_origin())
@@ -198,14 +198,17 @@ def _first_epoch(config: DataConfig, tokenizer: "PreTrainedTokenizerFast", split
         yield from batch.to_pylist()
 
 
-def _adjusted(tokenizer: "PreTrainedTokenizerFast", template: Any, eos_token: str | None) -> "PreTrainedTokenizerFast":
+def _adjusted(
+    tokenizer: "PreTrainedTokenizerFast", template: Any, settings: ProcessorConfig
+) -> "PreTrainedTokenizerFast":
     """A copy, so that the caller's tokenizer stays as it is."""
-    if template is None and eos_token is None:
+    if template is None and settings.eos_token is None and not settings.add_special_tokens:
         return tokenizer
     changed = copy.deepcopy(tokenizer)
     changed.chat_template = template or tokenizer.chat_template
-    if eos_token in tokenizer.get_vocab():
-        changed.eos_token = eos_token
+    changed.add_tokens(settings.add_special_tokens, special_tokens=True)
+    if settings.eos_token in changed.get_vocab():
+        changed.eos_token = settings.eos_token
     return changed
 
 

@@ -6,7 +6,8 @@ from tuning.log import log
 from tuning.opened import Opened
 from tuning.sources.dataset import Source
 from tuning.spec.config import ProcessorConfig
-from tuning.spec.dataset import DataSetConfig, Split
+from tuning.spec.dataset import DataSetConfig
+from tuning.spec.split import Split
 from tuning.stored import UNITS
 
 MANY_PASSES = 10
@@ -39,9 +40,7 @@ class RepeatCheck:
         size, rows = next((sample for sample in samples if all(sample)), (1, 1))
         total = rows * max(1, source.size / size)
         split = source.dataset.split or Split(train=1)
-        training = min(
-            total * split.train if split.train else total - split.validation, source.dataset.max_rows or total
-        )
+        training = min(split.sizes(total)[0], source.dataset.max_rows or total)
         return max(training, 1) * (1 if self._unit == "rows" else size / rows)
 
     def _compare(self, sizes: list[tuple[DataSetConfig, float]]) -> None:

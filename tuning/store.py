@@ -14,7 +14,7 @@ from tuning.engines.checked import fast_engine_version
 from tuning.errors import file_errors
 from tuning.examples import Example, ExampleTable
 from tuning.executors.job import Executor, Job, Pending
-from tuning.handlers.pipeline import Recipe
+from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
 from tuning.log import log
 from tuning.sources.chunk import Chunk
@@ -22,6 +22,8 @@ from tuning.stored import Stored
 
 # How far a process works ahead of a chunk that another has claimed, beyond the chunks that its own workers hold.
 _LOOKAHEAD = 32
+# A chunk that a long row has made this large is not held beside others.
+_LARGE_BYTES = 16 << 20
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Storer:
         waiting: deque[tuple[Job, Pending | None]] = deque()
         for job in map(self._job, chunks):
             waiting.append((job, None if job.path.exists() else self.executor.submit(self.recipe, job)))
-            limit = _LOOKAHEAD + self.executor.in_flight if self.layout else 0
+            limit = _LOOKAHEAD + self.executor.in_flight if self.layout and job.chunk.size < _LARGE_BYTES else 0
             while waiting and (len(waiting) > limit or waiting[0][0].path.exists()):
                 yield self._fetch(*waiting.popleft())
         while waiting:
@@ -74,7 +76,7 @@ class Storer:
         batch, written = self.cache.fetch(job.path, partial(job.batches, self.recipe))
         if written and outcome:
             self.executor.note_redone(outcome)
-        stored = Stored(job.path, batch, job.chunk.size, written or bool(outcome and outcome.written))
+        stored = Stored.of(job.chunk, job.path, batch, written or bool(outcome and outcome.written))
         self.layout = self.layout or stored.layout
         if self.fast and (text := stored.usage.mismatch):
             self.mismatches.append(text)

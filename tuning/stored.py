@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,8 @@ from tuning.engines.checked import Usage
 from tuning.examples import UNTRAINED, Ints, list_parts, to_arrow, to_columns, to_numpy
 from tuning.handlers.pipeline import Processed
 from tuning.handlers.shapes import Layout
+from tuning.rejects import Reject, find_rejects
+from tuning.sources.chunk import Chunk
 
 # What the order needs to know of an example. A row is counted at its first example.
 INDEX = np.dtype(
@@ -39,6 +41,13 @@ class Stored:
     size: int
     """That of the chunk."""
     is_new: bool
+    rejects: list[Reject]
+
+    @classmethod
+    def of(cls, chunk: Chunk, path: Path, batch: pa.RecordBatch, is_new: bool) -> Self:
+        stored = cls(path, batch, chunk.size, is_new, [])
+        stored.rejects.extend(find_rejects(chunk, stored.notes["rejects"]))
+        return stored
 
     @cached_property
     def index(self) -> np.ndarray:
@@ -102,6 +111,7 @@ def _notes(result: Processed) -> dict[str, Any]:
         "column_names": result.column_names,
         "counts": result.context.counts,
         "dropped": result.context.dropped,
+        "rejects": result.context.rejects,
         "unread": sorted(result.context.unread),
         "stops": sorted(result.context.stops),
         "usage": asdict(result.context.usage),

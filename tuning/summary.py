@@ -1,7 +1,9 @@
 """A dataset's tally, as lines for the user."""
 
+import re
+
 from tuning.errors import TuningError, listed
-from tuning.handlers.pipeline import TOO_LONG, WITHOUT_MARKER, WITHOUT_REPLY
+from tuning.handlers.pipeline import BAD, FILTERED, TOO_LONG, WITHOUT_MARKER, WITHOUT_REPLY
 from tuning.log import log
 from tuning.spec.dataset import DataSetConfig
 from tuning.tally import Tally
@@ -10,6 +12,8 @@ from tuning.tally import Tally
 TOLERATED_LOSS = 0.01
 
 _REMEDIES = {
+    BAD: "An export lists the bad ones in rejects.jsonl.",
+    FILTERED: "",
     TOO_LONG: "Raise max_seq_length, or choose another `on_long_row`.",
     WITHOUT_MARKER: "Check that `response_template` is spelled as in the text, spaces and line breaks included.",
     WITHOUT_REPLY: "Look for empty rows, and for conversations with no reply to train.",
@@ -18,11 +22,19 @@ _REMEDIES = {
 
 def announce_layout(name: str, tally: Tally) -> None:
     used, shape = tally.columns.values(), tally.layout.form.shape
-    ignored = [column for column in tally.column_names if column not in used]
+    read = " ".join(step.arguments["source"] for step in tally.recipe.steps if not step.is_listed).casefold()
+    ignored = [name for name in tally.column_names if not _is_read(name, tally, read)]
     others = f" (ignoring {listed(ignored)})" if ignored else ""
     log.info(f"{name}: shape {shape}, from {listed(used)}{others}; training {_trains(tally)}")
     if tally.engine_refusal:
         log.info(f"{name}: using the Hugging Face tokenizer, not the faster fastokens, since {tally.engine_refusal}")
+
+
+def _is_read(column: str, tally: Tally, expressions: str) -> bool:
+    others = [name for name in tally.column_names if name not in tally.columns.values()]
+    stands_in = column in tally.layout.all_columns(others).values()  # In files that lack the usual one.
+    is_named = re.search(rf"(?<!\w){re.escape(str(column).strip().casefold())}(?!\w)", expressions)
+    return column not in others or stands_in or bool(expressions and is_named)
 
 
 def announce_counts(name: str, tally: Tally, when: str = "") -> None:
@@ -37,10 +49,17 @@ def announce_counts(name: str, tally: Tally, when: str = "") -> None:
         log.info(f"{name}: {counts['declined']:,} texts that fastokens can't take went to the Hugging Face tokenizer")
     if losses := _losses(tally):
         (log.warning if _loses_much(tally) else log.info)(f"{name}: {losses}")
+    if tally.rejects.first:
+        log.warning(f"{name}: skipped {tally.dropped[BAD]:,} bad row(s).{_first_reject(tally)}")
 
 
 def nothing_left(tally: Tally, of: str = "") -> TuningError:
-    return TuningError(f"no row{of} is left to use: {_losses(tally) or 'it has none.'}")
+    return TuningError(f"no row{of} is left to use: {_losses(tally) or 'it has none.'}{_first_reject(tally)}")
+
+
+def _first_reject(tally: Tally) -> str:
+    first = tally.rejects.first
+    return f" The first: {first.place.at_once()}: {first.reason}" if first else ""
 
 
 def empty_side(side: str, sizes: str) -> TuningError:
@@ -50,7 +69,7 @@ def empty_side(side: str, sizes: str) -> TuningError:
 
 def _trains(tally: Tally) -> str:
     options, layout = tally.recipe.options, tally.layout
-    if options.response_template:
+    if tally.recipe.reads_markers(layout):
         return f"what follows {options.response_template!r}"
     by_option = {"all": "every token", "last_assistant": layout.form.trains.replace("the replies", "the last reply")}
     return by_option.get(options.train_on, layout.form.trains)
@@ -71,12 +90,12 @@ def _losses(tally: Tally) -> str:
     remedies = dict.fromkeys(
         _REMEDIES.get(reason, "Check that the handler is meant to drop so many.") for reason in reasons
     )
-    return " ".join([f"{'; '.join(losses)}.", *remedies]) if losses else ""
+    return " ".join([f"{'; '.join(losses)}.", *filter(None, remedies)]) if losses else ""
 
 
 def _loses_much(tally: Tally) -> bool:
     lost = tally.counts["trained_tokens_lost"]
-    many_rows = tally.dropped.total() > TOLERATED_LOSS * tally.counts["rows"]
+    many_rows = tally.dropped.total() - tally.dropped[FILTERED] > TOLERATED_LOSS * tally.counts["rows"]
     return many_rows or lost > TOLERATED_LOSS * (lost + tally.counts["all_trained_tokens"])
 
 
@@ -97,7 +116,13 @@ def find_label_cautions(tally: Tally) -> list[str]:
             "apply_tokenizer_chat_template gives plain text, so user turns are trained too. "
             "To train only the replies, remove that handler, or set `response_template`."
         )
-    is_chat = tally.layout.form.shape in ("chat", "instruction")
+    shape = tally.layout.form.shape
+    if recipe.options.response_template and recipe.shares_markers and not recipe.reads_markers(tally.layout):
+        cautions.append(f"`response_template` is for plain text, and has no effect on the shape {shape}")
+    is_text = "text" in tally.layout.given and not recipe.columns
+    if recipe.text_field and not is_text and not recipe.has_handlers:
+        cautions.append(f"`dataset_text_field` has no effect, since it is read as {shape} from its own columns")
+    is_chat = shape in ("chat", "instruction")
     if is_chat and not tally.stops:
         cautions.append("no reply ends in a trained stop token, so the model won't learn to stop. Check the template")
     source = str(recipe.encoder.chat_template)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tuning.handlers.pipeline import Recipe
+from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
+from tuning.rejects import Rejects
 from tuning.stored import Stored
 
 LOSSES = ("examples_cut", "tokens_cut", "examples_dropped", "trained_tokens_lost")
@@ -21,6 +22,7 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     """Those of the handlers' context, the `chunks` and `new_chunks`, `all_trained_tokens`, and texts `declined`."""
     dropped: Counter[str] = field(default_factory=Counter)
+    rejects: Rejects = field(default_factory=Rejects)
     stops: set[str] = field(default_factory=set)
     unread: set[str] = field(default_factory=set)
     masked: bool = False
@@ -33,6 +35,7 @@ class Tally:
         self.counts.update(chunks=1, new_chunks=chunk.is_new, all_trained_tokens=int(chunk.index["trained"].sum()))
         self.counts["declined"] += chunk.usage.declined
         self.dropped.update(chunk.notes["dropped"])
+        self.rejects.extend(chunk.rejects)
 
     def note(self, chunk: Stored) -> None:
         """What a chunk shows of its dataset, without counting it."""

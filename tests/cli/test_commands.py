@@ -11,7 +11,6 @@ import pytest
 
 from tests.support import TUNING, run_tuning, sums, trained, write, write_jsonl
 from tuning import DataConfig
-from tuning.cli import main
 
 PLUGIN = """
 from tuning import handler
@@ -21,29 +20,6 @@ def shout(row, *, end: str = "!"):
     return {"text": row["text"].upper() + end}
 """
 SHOUTING = "datasets:\n  - data_paths: [a.jsonl]\n    data_handlers: [{name: shout}]\n"
-
-
-@pytest.fixture
-def tuning(monkeypatch, capsys):
-    """Runs the command line in this process, which saves its imports. Gives the status, stdout and stderr."""
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["tuning", *map(str, words)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def prepare(tuning, tiny_model):
-    def run(*words):
-        status, _, errors = tuning("prepare", "--model", tiny_model, "--output-dir", "out", *words)
-        assert status == 0, errors
-        return pq.read_table("out/train_dataset").to_pylist(), json.loads(Path("out/manifest.json").read_text())
-
-    return run
 
 
 def imported(*words):

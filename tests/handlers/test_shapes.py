@@ -131,12 +131,11 @@ def test_a_datasets_own_policy_wins_and_may_be_an_error(examples):
 
 @pytest.mark.parametrize(
     ("lost", "count", "level"),
-    [(" ", 100, "INFO"), (" ", 99, "WARNING"), (" a" * 9, 99, "INFO"), (" a" * 11, 99, "WARNING")],
+    [("", 100, "INFO"), ("", 99, "WARNING"), (" a" * 9, 99, "INFO"), (" a" * 11, 99, "WARNING")],
 )
 def test_losing_over_one_percent_of_rows_or_trained_tokens_is_a_warning(examples, caplog, lost, count, level):
-    examples(
-        [{"text": lost}] + [{"text": " a a a"}] * (count - 1), settings={"max_seq_length": 8}, on_long_row="truncate"
-    )
+    rows = [{"text": lost or EOS}] + [{"text": " a a a"}] * (count - 1)  # An EOS alone trains nothing.
+    examples(rows, settings={"max_seq_length": 8}, on_long_row="truncate")
     [record] = [record for record in caplog.records if "dropped" in record.message or "lost" in record.message]
     assert record.levelname == level
     assert any(remedy in record.message for remedy in ("Raise", "Look for")) == (level == "WARNING")
@@ -199,7 +198,11 @@ def test_the_default_length_is_4096_or_the_tokenizers_limit(examples, gpt2):
         ([{"text": "a"}], {"response_template": "A:"}, "no row is left.*without the response_template.*spelled as"),
         ([{"messages": chat("a", "b")}], {"response_template": "A:"}, "`response_template` has no effect on the shape"),
         ([{"text": "a"}], {"system_prompt": "S"}, "`system_prompt` has no effect on the shape text"),
-        ([{"text": " "}], {}, "no row is left to use: 1 of 1 rows dropped"),
+        ([{"text": EOS}], {}, "no row is left to use: 1 of 1 rows dropped"),
+        ([{"text": " "}], {}, "line 1: the column 'text' must hold text; found a blank"),
+        ([{"question": "q", "answer": ""}], {}, "line 1: the column 'answer' must hold text; found a blank"),
+        ([{"prompt": "q", "completion": float("nan")}], {}, "line 1: the column 'completion' must hold text"),
+        ([{"messages": None}], {}, "line 1: .*expected a list of messages; found null"),
         ([{"input_ids": [1, 10**6]}], {}, "line 1: `input_ids` holds 1000000, but the tokenizer's vocabulary"),
         ([{"input_ids": [1, 2], "labels": [1, -1]}], {}, "line 1: `labels` holds -1"),
         ([{"input_ids": [1, 2], "labels": [1]}], {}, "line 1: `labels` has 1 values, but `input_ids` has 2"),

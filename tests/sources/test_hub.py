@@ -18,7 +18,7 @@ FILES = {
 READER = """
 import datasets
 from tuning import DataSetConfig, TuningError
-from tuning.sources.dataset import find_sources
+from tuning.sources.finding import find_sources
 
 datasets.config.USE_PARQUET_EXPORT = False  # It would ask another host.
 for keys in ({"validation_split_name": "test"}, {"revision": "v1"}, {"data_paths": ["someone/nothing"]}):

@@ -13,21 +13,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support import write, write_jsonl
+from tests.support import placed, read, write, write_jsonl
 from tuning import DataSetConfig, TuningError
+from tuning.handlers.shapes import FORMS
 from tuning.sources import chunk
-from tuning.sources.dataset import find_sources
+from tuning.sources.finding import find_sources
+from tuning.sources.headers import USUAL_COLUMNS
 
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+SAVED_SPLITS = ("train", "test", "extra")
 ROWS = [{"a": "007", "b": 'x, "y"\nz\u2028é'}, {"a": "NA", "b": "1e5"}, {"a": "null", "b": "2024-01-02"}]
-
-
-def placed(*paths, side=0, **keys):
-    source = find_sources(DataSetConfig(data_paths=list(paths), **keys))[side]
-    return [(str(place), row) for piece in source.chunks() for place, row in piece.rows()]
-
-
-def read(*paths, **keys):
-    return [row for _, row in placed(*paths, **keys)]
 
 
 def as_table(name, rows, separator=","):
@@ -138,7 +133,7 @@ def test_a_folder_of_documents_gives_a_row_each_and_says_what_it_skips(caplog):
         write(f"docs/{name}", f"{name}\n\nmore")
     names = [row["text"].split()[0] for row in read("docs")]
     assert names == ["dev-setup.txt", "sub/z.md", "test-plan.md", "train-tickets.md"]
-    assert "not 'README.md', 'a.png'" in caplog.text
+    assert "not 'README.md', 'a.png', '.hidden.md'" in caplog.text
     assert "each file of text is a row" in caplog.text
 
 
@@ -206,22 +201,38 @@ def test_an_edit_that_keeps_a_files_size_and_time_is_seen():
     ("name", "content", "message"),
     [
         ("a.jsonl", "", "a.jsonl is empty"),
-        ("a.jsonl", "\n \n", "a.jsonl is empty"),
-        ("a.json", "[ ]", "a.json is empty"),
-        ("a.csv", "a,b\n", "a.csv is empty"),
+        ("a.jsonl", "\n \n", "a.jsonl, line 1: the file is empty"),
+        ("a.json", "[ ]", "a.json, line 1: the file is empty"),
+        ("a.csv", "a,b\n", "a.csv, line 1: the file is empty"),
         ("a.txt", "", "a.txt is empty"),
         ("a.parquet", "", "a.parquet is empty"),
         ("a.parquet", "not parquet", "can't read a.parquet"),
         ("a.jsonl", '{"a": 1}\n{"a": 2}\n{"a": "cu\n{"a": 4}\n', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", '{"a": 1}\n"text"\n', "a.jsonl, line 2: a row must be a JSON object"),
-        ("a.jsonl", b'{"a": 1}\n{"a": "\xff"}\n', "a.jsonl, line 2: not UTF-8"),
+        ("a.jsonl", b'{"a": 1}\n{"a": "\xff"}\n', "a.jsonl, line 2: the byte 0xff .* not UTF-8"),
         ("a.json", '[\n{"a": 1},\n{"a": 2}\n{"a": 3}]', "a.json, line 4: not valid JSON"),
         ("a.json", '[\n{"a": 1},\n{"a": 2}', "a.json, line 3: not valid JSON"),
         ("a.json", '[{"a": 1}]\n[{"a": 2}]', "a.json, line 2: .*More text follows"),
         ("a.csv", "a,b\n1,2,3\n", "a.csv, line 2: 3 cells, but the header has 2"),
         ("a.csv", 'a,b\n1,2\n3,"open\n4,5\n', "a.csv, line 3: not valid CSV"),
         ("a.csv", "a,a\n1,2\n", "a.csv, line 1: the header names 'a' twice"),
-        ("a.csv", "a,b\n1,2\n".encode("utf-16"), "a.csv, line 1: not UTF-8"),
+        ("a.csv", "a,b\n1,2\n3,4".encode("utf-16")[:-1], "a.csv, line 3: the byte 0x34"),
+        ("a.csv", "a,b\n1,é\n2,x".encode() + b"\xe9\n", "a.csv, line 3: the byte 0xe9"),
+        ("a.csv", "a,b\n1,Привет мир\n".encode("cp1251"), "a.csv, line 2: .*name the file's `encoding`"),
+        ("a.csv", "a,b\n1,2\n3,\0\0\n", "a.csv, line 3: it holds a NUL"),
+        ("a.csv", "text\nHello, world\nBye, now\n", "a.csv, line 2: 2 cells, but the header has 1"),
+        ("a.csv", "question,answer\n1,a,b\n2,c,d\n", "a.csv, line 2: 3 cells, but the header has 2"),
+        ("a.csv", "a,b\n1,2\nHello, world,\n3,4\n", "a.csv, line 3: 3 cells"),
+        ("a.csv", "It was a dark and stormy night\nSo it goes\n", "a.csv, line 1: .* looks like a row"),
+        ("a.json", '{"train": [{"a": 1}], "test": [{"a": 2}]}', "both 'train', 'test' hold rows"),
+        ("a.jsonl", '{"a": ' + "[" * 100 + "]" * 100 + "}", "a.jsonl, line 1: .*limit of 100 levels"),
+        ("a.json", "[" * 100_000, "a.json, line 1: .*limit of 100 levels"),
+        *[(name, LFS_POINTER, f"{name} is a Git LFS pointer") for name in ("a.jsonl", "a.parquet", "a.md", "a.csv.gz")],
+        ("a.csv", "<!DOCTYPE html>\n<html>", "a.csv is a web page"),
+        ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as .xlsx"),
+        ("a.xlsx", b"PK\x03\x04 cut", "can't read a.xlsx as a workbook"),
+        ("a.jsonl", b"PK\x03\x04 data.jsonl", "a.jsonl is a zip archive"),
+        ("plain", '{"a": 1}', "can't tell the format of plain.*`builder`"),
         ("a.xyz", "x", "can't tell the format of a.xyz"),
     ],
 )
@@ -273,3 +284,76 @@ def test_a_compressed_file_that_was_cut_short_is_an_error(name):
     data = COMPRESSORS[name](Path(write_jsonl("d", [{"a": n} for n in range(5000)])).read_bytes())
     with pytest.raises(TuningError, match="can't decompress"):
         read(write(name, data[:-20]))
+
+
+def test_a_folder_of_data_skips_what_is_no_data_and_says_which(caplog):
+    write_jsonl("d/a.jsonl", [{"a": 1}])
+    for name in ("~$a.xlsx", "README_zh.md", "a.jsonl.lock", ".git/b.jsonl"):
+        write(f"d/{name}", "junk")
+    write("d/part-1.jsonl", "")
+    assert read("d") == read("d", builder="json") == [{"a": 1}]
+    assert "not 'README_zh.md', 'a.jsonl.lock', 'part-1.jsonl', '~$a.xlsx', '.git'" in caplog.text
+
+
+def test_a_folder_of_save_to_disk_gives_its_rows_once():
+    splits = {name: datasets.Dataset.from_list([{**row, "split": name} for row in ROWS]) for name in SAVED_SPLITS}
+    datasets.DatasetDict(splits).save_to_disk("all", num_shards=dict.fromkeys(splits, 2))
+    datasets.load_from_disk("all").map(lambda row: {"a": "mapped"})
+    assert list(Path("all/train").glob("cache-*.arrow"))
+    assert read("all") == read("all/train") == splits["train"].to_list()
+    assert read("all", side=1) == splits["test"].to_list()
+    assert read("all", dataset_split_name="extra") == splits["extra"].to_list()
+
+
+def test_a_glob_that_takes_a_test_file_says_so(caplog):
+    for name in ("train", "test"):
+        write_jsonl(f"d/{name}.jsonl", [{"a": name}])
+    assert len(read("d/*.jsonl")) == 2
+    assert "named as a test split, which are trained" in caplog.text
+
+
+@pytest.mark.parametrize("folder", ["my data", "set [v2]", "данные 数据", "a{b}(c)%20#1"])
+@pytest.mark.parametrize("name", ["jsonl", "csv", "parquet", "arrow file"])
+def test_any_name_is_a_path(folder, name):
+    Path(folder).mkdir()
+    made = Path(WRITERS[name](ROWS))
+    path = made.rename(f"{folder}/{folder}{made.suffix.upper()}")
+    assert read(path) == read(folder) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "extension"),
+    [
+        *[("jsonl", ".txt"), ("jsonl", ".csv"), ("array", ".dat"), ("parquet", ".jsonl"), ("jsonl", ".parquet")],
+        *[("csv", ".json"), ("tsv", ".txt"), ("tsv", ".csv"), ("csv", ".tsv"), ("csv", ".xls"), ("jsonl", ".jsonl.gz")],
+        *[("parquet", ".parquet.gzip"), ("d.jsonl.gz", ".gz"), ("arrow stream", ".parquet")],
+    ],
+)
+def test_the_content_tells_the_format(name, extension):
+    rows = [{"question": row["a"], "answer": row["b"]} for row in ROWS]
+    assert read(Path(WRITERS[name](rows)).rename(f"other{extension}")) == rows
+
+
+def test_text_that_looks_like_data_is_text_when_told():
+    line = '{"text": "a"}'
+    assert read(write("a.txt", line), text_unit="line") == read(write("a.md", line)) == [{"text": line}]
+    assert read(write("b.txt", '{"a": 1} is an object')) == [{"text": '{"a": 1} is an object'}]
+
+
+@pytest.mark.parametrize(
+    "row", [{"messages": [{"a": 1}]}, {"dialog": [{"role": "user"}]}, {"links": [{"text": "x"}], "question": "q"}]
+)
+def test_a_single_row_is_not_taken_for_a_wrapper(row):
+    assert read(write_jsonl("a.json", [row])) == [row]
+    assert read(write_jsonl("b.json", [{"data": [row]}] * 2)) == [{"data": [row]}] * 2
+
+
+def test_typed_values_read_as_they_print():
+    table = pa.table({"a": pa.array([0.1], pa.float32()), "b": pa.array([{"k": 1}], pa.map_(pa.string(), pa.int8()))})
+    pq.write_table(table, "a.parquet")
+    assert read("a.parquet") == [{"a": 0.1, "b": {"k": 1}}]
+
+
+def test_each_shapes_columns_are_known_to_the_readers():
+    names = {name for form in FORMS for usual in (*form.required.values(), *form.optional.values()) for name in usual}
+    assert names <= USUAL_COLUMNS

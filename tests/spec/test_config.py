@@ -4,7 +4,7 @@ from pathlib import Path
 import pydantic
 import pytest
 
-from tests.support import ROOT, write
+from tests.support import ROOT, read, write
 from tuning import DataConfig, DataSetConfig, TuningError
 from tuning.spec.config import ProcessorConfig
 
@@ -43,7 +43,16 @@ def test_yaml_and_json_give_one_config():
         ("datasets: []\n", "line 1.*at least 1"),
         ("datasets:\n  - a.jsonl\n", "line 2.*a mapping"),
         ("", "a mapping"),
-        ("datasets:\n\t- a\n", "line 2: not valid YAML"),
+        ("datasets:\n\t- a\n", "line 2: not valid YAML: it is indented with a tab. Use spaces"),
+        (ONE + "  \tname: a\n", "line 3: .*indented with a tab"),
+        ('datasets: [{data_paths: "C:\\data"}]', "line 1: .*use single quotes"),
+        (ONE + "    columns: {user: {{ a }}}\n", "line 3: .*Put quotes around a template"),
+        (ONE + "    columns: {user: '{{ a }}'}\n", "line 3.*Write it as {template"),
+        (ONE + "    columns:\n      user:\n        templat: a\n", "line 5.*Did you mean 'template'"),
+        (ONE + "    columns: {user: [a]}\n", "line 3.*the name of a column"),
+        (ONE + "    encoding: base64\n", "line 3.*unknown encoding"),
+        (ONE + "    split: {train: 80, validation: 20}\n", "line 3.*less than or equal to 1"),
+        (ONE + "    split: {train: {rows: 0.5}}\n", "line 3.*a number of rows"),
         ("datasets: !!python/object/apply:os.getcwd []\n", "line 1: not valid YAML"),
         (ONE + "dataprocessor: {chat_template_date: 2025-13-45}\n", "not a valid config"),
         (b"name: caf\xe9", "not UTF-8"),
@@ -112,3 +121,45 @@ def test_an_unknown_preset_names_the_nearest():
 def test_the_reference_lists_every_key():
     page = (ROOT / "docs" / "config.md").read_text()
     assert [key for key in [*ProcessorConfig.model_fields, *DataSetConfig.model_fields] if f"`{key}`" not in page] == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_config_as_people_type_it(encoding, end):
+    text = """
+dataprocessor:
+  max_seq_length: 1e3
+  packing: yes
+  chat_template_kwargs: {name: 1e-1, text: no}
+datasets:
+  name: 007
+  data_paths: ~/é.jsonl
+  revision: 1.10
+  sampling: 1e-1
+  split:
+  data_handlers:
+  columns: {user: 2024-01-02, assistant: no}
+  system_prompt: |
+    One
+    two
+"""
+    config = DataConfig.from_file(write("c.yaml", text.replace("\n", end).encode(encoding)))
+    settings = {"max_seq_length": 1000, "packing": True, "chat_template_kwargs": {"name": 0.1, "text": False}}
+    dataset = {"name": "007", "data_paths": ["~/é.jsonl"], "revision": "1.10", "sampling": 0.1}
+    dataset |= {"columns": {"user": "2024-01-02", "assistant": "no"}, "system_prompt": "One\ntwo\n"}
+    assert config.model_dump(exclude_unset=True) == {"dataprocessor": settings, "datasets": [dataset]}
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    write("home/a.txt", "one")
+    write("home/c.yaml", "datasets: [{data_paths: ~/a.txt}]")
+    assert read(*DataConfig.from_file("~/c.yaml").datasets[0].data_paths) == [{"text": "one"}]
+    with pytest.raises(TuningError, match="no file or folder matches ~nobody-at-all"):
+        read("~nobody-at-all/a.txt")
+
+
+def test_aliases_and_merges_work():
+    text = "datasets:\n- &first {data_paths: a.txt, max_rows: &count 5}\n- {<<: *first, name: *count}\n"
+    datasets = DataConfig.from_file(write("c.yaml", text)).datasets
+    assert [(dataset.name, dataset.max_rows) for dataset in datasets] == [("a", 5), ("5", 5)]

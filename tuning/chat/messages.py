@@ -1,6 +1,7 @@
 """Messages as people store them, in OpenAI's or ShareGPT's form, read into the one that templates take."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from tuning.chat.conversation import REASONING_KEYS, Message
@@ -24,11 +25,10 @@ _READ = {"role", "from", "content", "value", "tool_calls", "function_call", "tra
 
 def holds_messages(value: object) -> bool:
     """Whether it is a list, or the JSON text of a list of messages."""
-    items = parsed(value) if isinstance(value, str) and value.lstrip().startswith("[") else None
-    messages = isinstance(items, list) and any(
-        isinstance(item, dict) and {"role", "from"} & set(item) for item in items
-    )
-    return messages or isinstance(value, list)
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(TuningError):
+            return any(isinstance(item, dict) and {"role", "from"} & set(item) for item in read_list(value, ""))
+    return isinstance(value, list)
 
 
 def read_messages(value: object) -> list[Message]:

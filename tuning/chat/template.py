@@ -11,7 +11,7 @@ import jinja2
 
 from tuning.chat.conversation import Conversation, Span
 from tuning.chat.environment import compiled, rendered
-from tuning.errors import TuningError, described
+from tuning.errors import TuningError, Unskippable, described
 
 _MARKER = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 _FENCE = "x2d8e4b6f0a"
@@ -32,7 +32,7 @@ class ChatTemplate:
         try:
             compiled(self.source)
         except Exception as error:
-            raise TuningError(f"the chat template is not valid Jinja: {described(error)}") from error
+            raise Unskippable(f"the chat template is not valid Jinja: {described(error)}") from error
 
     @cached_property
     def has_markers(self) -> bool:

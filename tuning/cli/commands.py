@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tuning.cli.flags import DataFlags, Model, open_data, with_data_flags
+from tuning.cli.flags import DataFlags, Model, Tokenizer, open_data, with_data_flags
 from tuning.cli.light import without_torch
-from tuning.errors import TuningError, file_errors
+from tuning.errors import TuningError, file_errors, printable
 from tuning.experimental import check_type
 from tuning.files import as_path
 from tuning.log import SPEAKS, log
@@ -33,6 +33,9 @@ def prepare(
     output_dir: Annotated[str, Option(help="Where the export goes: a folder, or a URL such as s3://bucket/export.")],
     flags: DataFlags,
     epochs: Annotated[int, Option(min=1, help="How many epochs to export.")] = 1,
+    tokenizer: Tokenizer = None,
+    num_train_dataset_shards: Annotated[int | None, Option(min=1, help="How many files of training data.")] = None,
+    num_eval_dataset_shards: Annotated[int | None, Option(min=1, help="How many files of validation data.")] = None,
 ) -> None:
     """Export the examples in training order, as Parquet. Loads no model weights."""
     gc.set_threshold(100_000)  # Imports and chunks make many objects, and few cycles.
@@ -41,15 +44,22 @@ def prepare(
 
     # A handler might need a model.
     with nullcontext() if any(dataset.data_handlers for dataset in config.datasets) else without_torch():
-        data = open_data(config, model)
-    manifest = write_export(data, as_path(output_dir), epochs)
+        data = open_data(config, tokenizer or model)
+    files = {"train": num_train_dataset_shards, "validation": num_eval_dataset_shards}
+    manifest = write_export(data, as_path(output_dir), epochs, files)
     train, validation = (sum(shard.examples for shard in shards) for shards in manifest.shards.values())
     print(f"Exported {train:,} training and {validation:,} validation examples to {output_dir}")
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 @with_data_flags
-def train(context: typer.Context, model: Model, flags: DataFlags) -> None:
+def train(
+    context: typer.Context,
+    model: Model,
+    flags: DataFlags,
+    tokenizer: Tokenizer = None,
+    save_model_dir: Annotated[str | None, Option(help="Where the final model goes, if not to --output-dir.")] = None,
+) -> None:
     """Fine-tune a model with TRL's SFTTrainer.
 
     Also takes every flag of TRL's SFTConfig and ModelConfig, such as --output-dir, --max-steps, --learning-rate and
@@ -59,8 +69,11 @@ def train(context: typer.Context, model: Model, flags: DataFlags) -> None:
     from tuning.cli.train import parse_trl_flags, run_training
 
     own_flags = [flag for parameter in context.command.params for flag in parameter.opts]
-    given = parse_trl_flags(context.args, own_flags) | ({} if flags.seed is None else {"seed": flags.seed})
-    folder = run_training(config, model, given)
+    shared = {"seed": flags.seed, "log_level": flags.log_level and flags.log_level.lower()}
+    given = parse_trl_flags(context.args, own_flags) | {
+        key: value for key, value in shared.items() if value is not None
+    }
+    folder = run_training(config, model, given, tokenizer, save_model_dir)
     if SPEAKS:
         print(f"Saved the model to {folder}")
 
@@ -70,7 +83,7 @@ def train(context: typer.Context, model: Model, flags: DataFlags) -> None:
 def validate(flags: DataFlags, file: Annotated[str | None, Argument(help="The same as --data-config.")] = None) -> None:
     """Check a config's keys, values and handlers, and that its paths exist. Reads no data."""
     from tuning.handlers.binding import bind_steps
-    from tuning.sources.dataset import find_sources
+    from tuning.sources.finding import find_sources
 
     config = replace(flags, data_config=file or flags.data_config).config()
     check_type(config.dataprocessor.type)
@@ -81,7 +94,7 @@ def validate(flags: DataFlags, file: Annotated[str | None, Argument(help="The sa
             find_sources(dataset)
         except TuningError as error:  # The data may be on another machine.
             log.warning(f"{config.origin.place(['datasets', index])}: {error}")
-    print(f"The config is valid. Datasets: {', '.join(dataset.name for dataset in config.datasets)}")
+    print(printable(f"The config is valid. Datasets: {', '.join(dataset.name for dataset in config.datasets)}"))
 
 
 @app.command()

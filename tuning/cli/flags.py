@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tuning.errors import TuningError, described
+from tuning.cli.fms import TRUTH, translated
+from tuning.errors import TuningError, described, unknown
 from tuning.handlers.registry import load_plugin
+from tuning.log import SPEAKS, log
 from tuning.spec.config import DataConfig
 
 if TYPE_CHECKING:
@@ -18,11 +20,20 @@ if TYPE_CHECKING:
 
 _SWITCHES = ("packing", "shuffle", "streaming")
 # Given twice, in either spelling, the first would be dropped without a word.
-_ONCE = (("--data-config", "--data-config-path"), ("--data-path", "--training-data-path"), ("--data-config-data-path",))
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_ONCE = (
+    ("--data-config", "--data-config-path"),
+    ("--data-path", "--training-data-path"),
+    ("--data-config-data-path",),
+    ("--validation-data-path",),
+)
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "passive")
+# Where a shell makes a line break hard to type.
+_WITH_ESCAPES = ("response_template", "instruction_template", "data_formatter_template")
+_FORMATTED = "formatted_text"
 
 
 Model = Annotated[str, Option("--model", "--model-name-or-path", help="A Hub id or a folder.")]
+Tokenizer = Annotated[str | None, Option("--tokenizer", "--tokenizer-name-or-path", help="If not the model's.")]
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class DataFlags:
     data_path: Annotated[
         str | None, Option("--data-path", "--training-data-path", help="A file, folder, glob, Hub id or export.")
     ] = None
+    validation_data_path: Annotated[str | None, Option(help="Held-out data for a single dataset.")] = None
     plugin: Annotated[list[str] | None, Option(help="A module or file that registers handlers. May repeat.")] = None
     max_seq_length: Annotated[
         int | None, Option("--max-seq-length", "--max-length", help="The longest example or pack.")
@@ -50,13 +62,21 @@ class DataFlags:
     chat_template_path: Annotated[str | None, Option(help="A file that holds one.")] = None
     chat_template_date: Annotated[str | None, Option(help="The day that the template sees, as YYYY-MM-DD.")] = None
     eos_token: Annotated[str | None, Option(help="Ends plain text and string completions.")] = None
+    add_special_tokens: Annotated[list[str] | None, Option(help="Tokens to add to the tokenizer.")] = None
+    on_bad_row: Annotated[str | None, Option(help="error or skip.")] = None
     on_long_row: Annotated[str | None, Option(help="truncate, split, drop or error.")] = None
     dataset_text_field: Annotated[str | None, Option(help="Train this column as plain text.")] = None
+    dataset_conversation_field: Annotated[str | None, Option(help="The column that holds the messages.")] = None
+    data_formatter_template: Annotated[str | None, Option(help="Jinja that makes plain text of a row.")] = None
+    response_template: Annotated[str | None, Option(help="In plain text, train only what follows this.")] = None
+    instruction_template: Annotated[str | None, Option(help="The marker at which such a reply ends.")] = None
+    log_level: Annotated[str | None, Option(help="debug, info, warning, error or critical.")] = None
     cache_dir: Annotated[str | None, Option(help="Where tokenized chunks are kept.")] = None
     num_proc: Annotated[int | None, Option("--num-proc", "--dataset-num-proc", help="Processes that tokenize.")] = None
     executor: Annotated[str | None, Option(help="Where they run: local or ray.")] = None
 
     def config(self) -> DataConfig:
+        _set_log_level(self.log_level)
         for plugin in self.plugin or ():
             load_plugin(plugin)
         return self._overridden(self._chosen())
@@ -75,13 +95,43 @@ class DataFlags:
         )
 
     def _overridden(self, config: DataConfig) -> DataConfig:
-        given = vars(self) | {"seed": self.seed if self.data_seed is None else self.data_seed}
+        given: dict[str, Any] = vars(self) | {"seed": self.seed if self.data_seed is None else self.data_seed}
+        given |= {key: given[key].replace("\\n", "\n") for key in _WITH_ESCAPES if given[key]}
         settings = {key: given[key] for key in type(config.dataprocessor).model_fields if given.get(key) is not None}
         if settings.keys() & {"chat_template", "chat_template_path"}:
             settings = {"chat_template": None, "chat_template_path": None} | settings
-        return config.overridden(
-            settings, {"columns": {"text": self.dataset_text_field}} if self.dataset_text_field else {}
-        )
+        if "response_template" in settings:
+            settings = {"instruction_template": None} | settings
+        if self.dataset_conversation_field or self.data_formatter_template:  # It then names the text that is written.
+            settings.pop("dataset_text_field", None)
+        return config.overridden(settings, self._dataset_keys(config, given["data_formatter_template"]))
+
+    def _dataset_keys(self, config: DataConfig, formatter: str | None) -> dict[str, Any]:
+        keys: dict[str, Any] = {}
+        if self.validation_data_path:
+            if len(config.datasets) != 1:
+                raise TuningError("--validation-data-path is for one dataset. Give these their own `validation_paths`.")
+            keys["validation_paths"] = [self.validation_data_path]
+        if self.dataset_conversation_field:
+            keys["columns"] = {"messages": self.dataset_conversation_field}
+        elif self.dataset_text_field and any(dataset.columns.names for dataset in config.datasets):
+            keys["columns"] = None
+        if formatter:
+            if self.dataset_conversation_field or any(dataset.data_handlers for dataset in config.datasets):
+                raise TuningError("--data-formatter-template is for rows that nothing else formats. Make it a handler.")
+            arguments = {"formatted_text_column_name": self.dataset_text_field or _FORMATTED, "template": formatter}
+            keys |= {
+                "columns": None,
+                "data_handlers": [{"name": "apply_custom_jinja_template", "arguments": arguments}],
+            }
+        return keys
+
+
+def _set_log_level(level: str | None) -> None:
+    if level and level.lower() not in _LOG_LEVELS:
+        raise TuningError(unknown("--log-level", level, _LOG_LEVELS))
+    if level and level.lower() != "passive" and SPEAKS:
+        log.setLevel(level.upper())
 
 
 def with_data_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -121,12 +171,12 @@ def normalized(arguments: list[str]) -> list[str]:
     for spellings in _ONCE:
         if sum(word.partition("=")[0] in spellings for word in words) > 1:
             raise TuningError(f"{spellings[0]} is given twice. For several files use a glob, a folder or one config.")
-    return words
+    return translated(words)
 
 
 def _fold_switch(words: list[str]) -> None:
     for count in (1, 2):
         flag, _, value = "=".join(words[-count:]).partition("=")
-        if flag.removeprefix("--") in _SWITCHES and flag.startswith("--") and value.lower() in _TRUTH:
-            words[-count:] = [flag if _TRUTH[value.lower()] else f"--no-{flag[2:]}"]
+        if flag.removeprefix("--") in _SWITCHES and flag.startswith("--") and value.lower() in TRUTH:
+            words[-count:] = [flag if TRUTH[value.lower()] else f"--no-{flag[2:]}"]
             return

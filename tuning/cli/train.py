@@ -10,19 +10,23 @@ from transformers import HfArgumentParser
 from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 
 from tuning.cli.flags import open_data
-from tuning.errors import TuningError, described, unknown
+from tuning.errors import TuningError, described, file_errors, unknown
 from tuning.spec.config import DataConfig
 from tuning.trainer.checkpoints import find_checkpoint
 from tuning.trainer.sft import StatefulSFTTrainer
 
 
-def run_training(config: DataConfig, model: str, given: dict[str, Any]) -> str:
+def run_training(
+    config: DataConfig, model: str, given: dict[str, Any], tokenizer: str | None, save_to: str | None
+) -> str:
     """`given` holds TRL's flags. Returns the folder of the saved model."""
+    with file_errors(f"make {save_to}"):  # Now, and not after the training.
+        Path(save_to or ".").mkdir(parents=True, exist_ok=True)
     model_args: ModelConfig = _build(ModelConfig, given)
     if not model_args.use_peft and any(name.startswith("lora_") for name in given):
         raise TuningError("LoRA flags have no effect without --use-peft. Add it, or leave them out.")
     loading = {"revision": model_args.model_revision, "trust_remote_code": given.get("trust_remote_code", False)}
-    data = open_data(config, model, **loading)
+    data = open_data(config, tokenizer or model, **loading | ({"revision": None} if tokenizer else {}))
     args: SFTConfig = _build(SFTConfig, _defaults(given, "validation" in data.splits) | given)
     loading |= {"attn_implementation": model_args.attn_implementation, "dtype": model_args.dtype}
     args.model_init_kwargs = loading | dict(args.model_init_kwargs or {})
@@ -41,10 +45,10 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any]) -> str:
         if trainer.state.epoch:  # Once it is under way, the flags aren't at fault, and the traceback is needed.
             raise
         raise TuningError(f"can't start training with these flags: {described(error)}") from error
-    trainer.save_model()
+    trainer.save_model(save_to)
     trainer.save_state()
     trainer.end()
-    return str(args.output_dir)
+    return save_to or str(args.output_dir)
 
 
 def _defaults(given: dict[str, Any], has_validation: bool) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from tuning.cache import Cache
-from tuning.handlers.pipeline import Recipe, process
+from tuning.handlers.pipeline import process
+from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
 from tuning.log import log
 from tuning.sources.chunk import Chunk

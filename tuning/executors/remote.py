@@ -16,7 +16,7 @@ from tuning.cache import code_versions
 from tuning.errors import described
 from tuning.executors import by_value
 from tuning.executors.job import Executor, Job, Outcome, Pending
-from tuning.handlers.pipeline import Recipe
+from tuning.handlers.recipe import Recipe
 
 WORKER_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",

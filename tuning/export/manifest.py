@@ -9,15 +9,14 @@ from typing import Any, Literal, Self, cast
 from pydantic import BaseModel
 
 from tuning.errors import TuningError, file_errors
-from tuning.files import as_path, children, kind_of, open_binary, retried
+from tuning.export.swap import FOLDERS, MANIFEST, repair
+from tuning.files import as_path, children, is_remote, kind_of, open_binary, retried
 from tuning.spec.config import DataSetConfig, ProcessorConfig
 
 VERSION = 1
-MANIFEST = "manifest.json"
-FOLDERS = {"train": "train_dataset", "validation": "validation_dataset"}
 
 # What a config that names an export takes from it.
-EXPORTED_SETTINGS = {"seed", "shuffle", "max_seq_length", "packing", "eos_token"}
+EXPORTED_SETTINGS = {"seed", "shuffle", "max_seq_length", "packing", "eos_token", "add_special_tokens"}
 
 _READING_KEYS = {"data_paths", "name", "sampling", "shape"}
 
@@ -39,6 +38,7 @@ class Manifest(BaseModel):
     """A digest of the tokenizer's tokens and their ids."""
     chat_template: str | dict[str, str] | None
     eos_token: str | None
+    add_special_tokens: list[str]
     stop_tokens: list[str]
     """Those at which the examples teach a model to stop."""
     epochs: list[int]
@@ -60,9 +60,11 @@ def holds_manifest(folder: Path) -> bool:
 
 def _looks_exported(folder: Path) -> bool:
     with file_errors(f"read {folder}"):
-        return kind_of(folder) == "directory" and (
-            holds_manifest(folder) or kind_of(folder / FOLDERS["train"]) == "directory"
-        )
+        if kind_of(folder) != "directory":
+            return False
+        if not is_remote(folder):
+            repair(folder, tidy=False)
+        return holds_manifest(folder) or kind_of(folder / FOLDERS["train"]) == "directory"
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tuning.export.manifest import FOLDERS, MANIFEST
+from tuning.export.swap import MANIFEST, PARTS, STAGE_PREFIX, swapped_in
 from tuning.files import children, is_remote, kind_of, retried
-
-PARTS = (*FOLDERS.values(), "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -39,14 +37,8 @@ def _local(folder: Path) -> Iterator[Stage]:
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as name:
-            yield Stage(stage := Path(name))
-            for part in PARTS:
-                if (folder / part).exists():
-                    (folder / part).rename(stage / f"old-{part}")
-                if (stage / part).exists():
-                    (stage / part).rename(folder / part)
-            (stage / MANIFEST).replace(folder / MANIFEST)
+        with swapped_in(folder) as stage:
+            yield Stage(stage)
     finally:
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
@@ -55,7 +47,7 @@ def _local(folder: Path) -> Iterator[Stage]:
 @contextmanager
 def _remote(folder: Any) -> Iterator[Stage]:
     """An object store renames nothing, so each file is copied into place."""
-    remote = folder / f".staging-{uuid.uuid4().hex}"
+    remote = folder / f"{STAGE_PREFIX}{uuid.uuid4().hex}"
     try:
         with tempfile.TemporaryDirectory(prefix="tuning-") as name:
             yield (stage := Stage(Path(name), remote))
@@ -88,7 +80,8 @@ def _make_parent(file: Any) -> None:
 
 def _files_in(folder: Any) -> list[Any]:
     folder.fs.invalidate_cache()
-    entries = children(folder) if kind_of(folder) else []
+    kind = kind_of(folder)
+    entries = children(folder) if kind == "directory" else [(folder, False)] * bool(kind)
     return [file for path, is_folder in entries for file in (_files_in(path) if is_folder else [path])]
 
 

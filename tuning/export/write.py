@@ -1,34 +1,34 @@
 """Write an export."""
 
-import itertools
-import os
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from tuning.errors import TuningError, file_errors
-from tuning.export.manifest import FOLDERS, MANIFEST, VERSION, Manifest, Shard, holds_manifest, sha256
-from tuning.export.staging import PARTS, Stage, staged
-from tuning.files import as_path, identity, kind_of
+from tuning.errors import TuningError, described, file_errors
+from tuning.export.manifest import VERSION, Manifest, Shard, holds_manifest
+from tuning.export.shards import write_even_shards, write_shards
+from tuning.export.staging import Stage, staged
+from tuning.export.swap import FOLDERS, MANIFEST, PARTS, REJECTS, repair
+from tuning.files import as_path, identity, is_remote, kind_of
+from tuning.log import log
 from tuning.processor import DataProcessor
 from tuning.sequence import ExampleSequence
 
-# A batch is about a million tokens. Shards are encoded side by side, and each is in memory meanwhile.
-BATCHES_PER_SHARD = 8
-_WRITERS = min(4, os.cpu_count() or 1)
 
-
-def write_export(data: DataProcessor, folder: Path, epochs: int) -> Manifest:
-    with file_errors(f"write the export to {folder}"):
+def write_export(
+    data: DataProcessor, folder: Path, epochs: int, files: Mapping[str, int | None] | None = None
+) -> Manifest:
+    """`files` may say how many a split is to have."""
+    with file_errors(f"write the export to {folder}", "Make room, or choose another --output-dir."):
+        if not is_remote(folder):
+            repair(folder, tidy=True)
         _refuse_to_replace_others(folder)
         _refuse_to_write_among_data(folder, data)
         sequences = {split: data.sequence(split) for split in data.splits}
         with staged(folder) as stage:
-            manifest = _write(data, sequences, stage, epochs)
+            manifest = _write(data, sequences, stage, epochs, files or {})
             (stage.folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return manifest
 
@@ -47,17 +47,31 @@ def _refuse_to_write_among_data(folder: Path, data: DataProcessor) -> None:
                 raise TuningError(f"{folder} is within the data at {path}. Choose an --output-dir outside it.")
 
 
-def _write(data: DataProcessor, sequences: dict[str, ExampleSequence], stage: Stage, epochs: int) -> Manifest:
+def _write(
+    data: DataProcessor,
+    sequences: dict[str, ExampleSequence],
+    stage: Stage,
+    epochs: int,
+    files: Mapping[str, int | None],
+) -> Manifest:
     sizes: dict[str, list[int]] = {split: [] for split in FOLDERS}
     shards: dict[str, list[Shard]] = {split: [] for split in FOLDERS}
     for split, sequence in sequences.items():
-        batches = _batches(sequence, epochs if split == "train" else 1, sizes[split])
-        shards[split] = list(_write_shards(batches, stage, FOLDERS[split]))
-    data.tokenizer.save_pretrained(stage.folder / "tokenizer")
+        passes = epochs if split == "train" else 1
+        batches = _batches(sequence, passes, sizes[split])
+        if count := files.get(split):
+            examples = sum(1 for _ in sequence.mix.draws(sequence.mix.start(), passes))
+            if examples < count:
+                log.warning(f"{FOLDERS[split]} gets only {examples} files, one for each of its examples")
+            shards[split] = list(write_even_shards(batches, stage, FOLDERS[split], examples, min(count, examples)))
+        else:
+            shards[split] = list(write_shards(batches, stage, FOLDERS[split]))
+    _write_tokenizer(data, stage.folder / "tokenizer")
+    _write_rejects(data, stage.folder / REJECTS)
     return Manifest(
         format="tuning-export",
         version=VERSION,
-        **data.settings.model_dump(include={"seed", "shuffle", "packing"}),
+        **data.settings.model_dump(include={"seed", "shuffle", "packing", "add_special_tokens"}),
         max_seq_length=data.max_seq_length,
         vocabulary=data.encoder.vocabulary_digest,
         chat_template=data.tokenizer.chat_template,
@@ -77,25 +91,17 @@ def _batches(sequence: ExampleSequence, epochs: int, sizes: list[int]) -> Iterat
         sizes.append(position.drawn - sum(sizes))
 
 
-def _write_shards(batches: Iterable[pa.RecordBatch], stage: Stage, name: str) -> Iterator[Shard]:
-    (stage.folder / name).mkdir()
-    rest = iter(batches)
-    writing: deque[Future[Shard]] = deque()
-    with ThreadPoolExecutor(_WRITERS) as threads:
-        for number, shard in enumerate(iter(lambda: list(itertools.islice(rest, BATCHES_PER_SHARD)), [])):
-            if len(writing) == _WRITERS:
-                yield writing.popleft().result()
-            writing.append(threads.submit(_write_shard, shard, stage, f"{name}/ds_{number:05d}.parquet"))
-        yield from (future.result() for future in writing)
+def _write_tokenizer(data: DataProcessor, folder: Path) -> None:
+    try:
+        data.tokenizer.save_pretrained(folder)
+    except Exception as error:  # Rust reports a full disk as a plain Exception.
+        raise OSError(described(error)) from error
 
 
-def _write_shard(batches: list[pa.RecordBatch], stage: Stage, name: str) -> Shard:
-    file, examples = stage.folder / name, sum(map(len, batches))
-    # For tokens, a dictionary and statistics take half as long again and save little.
-    options = {"use_dictionary": ["dataset"], "write_statistics": False, "write_batch_size": 1 << 16}
-    with pq.ParquetWriter(file, batches[0].schema, **options) as writer:
-        while batches:
-            writer.write_batch(batches.pop(0))
-    shard = Shard(file=name, examples=examples, sha256=sha256(file))
-    stage.done(file)
-    return shard
+def _write_rejects(data: DataProcessor, path: Path) -> None:
+    if datasets := [dataset for dataset in data.opened if dataset.tally.rejects.first]:
+        # A damaged byte is written as the escape that JSON has for it.
+        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            for dataset in datasets:
+                entries = ({"dataset": dataset.config.name, **reject} for reject in dataset.tally.rejects)
+                file.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)

@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from tuning.errors import TuningError, described, located, unknown
+from tuning.handlers.expressions import compiled
+from tuning.handlers.keyed import keep_if, write_column
 from tuning.handlers.registry import Handler, find_handler
 from tuning.handlers.steps import Step
 from tuning.log import log
@@ -24,6 +26,7 @@ _OLD_HANDLERS = {
     "skip_large_text": "skip_samples_with_large_columns",
     "retain_columns": "select_columns",
 }
+_FOR_IMAGES = "prepare_multimodal_data_processor"
 _OLD_ARGUMENTS = {
     "template": "jinja_template",
     "max_allowed_length": "max_length",
@@ -59,13 +62,27 @@ class _Given:
 
 
 def bind_steps(config: DataConfig, index: int) -> list[Step]:
-    """The steps of the config's dataset at `index`."""
-    entries = enumerate(config.datasets[index].data_handlers)
-    return [_bind(entry, config.origin, ["datasets", index, "data_handlers", number]) for number, entry in entries]
+    """The steps of the config's dataset at `index`: its filter, its handlers, and the templates of its columns."""
+    dataset, origin, keys = config.datasets[index], config.origin, ("datasets", index)
+    steps = [_bind(entry, origin, [*keys, "data_handlers", at]) for at, entry in enumerate(dataset.data_handlers)]
+    if dataset.filter:
+        with located(origin.place([*keys, "filter"])):
+            compiled(dataset.filter, is_condition=True)
+        steps.insert(0, Step("filter", Handler(keep_if, ""), {"source": dataset.filter}, [], [], is_listed=False))
+    for role, template in dataset.columns.templates.items():
+        with located(origin.place([*keys, "columns", role, "template"])):
+            compiled(template)
+        arguments = {"source": template, "name": dataset.columns.names[role]}
+        steps.append(
+            Step(f"template for {role}", Handler(write_column, ""), arguments, ["context"], [], is_listed=False)
+        )
+    return steps
 
 
 def _bind(entry: HandlerConfig, origin: Origin, keys: Keys) -> Step:
     with located(origin.place([*keys, "name"])):
+        if entry.name == _FOR_IMAGES:
+            raise TuningError(f"{entry.name} is for images, which aren't supported.")
         handler = find_handler(_OLD_HANDLERS.get(entry.name, entry.name))
     _, *parameters = inspect.signature(handler.function).parameters.values()
     supplied = [p.name for p in parameters if p.name == "tokenizer" or (p.name == "context" and handler.is_built_in)]

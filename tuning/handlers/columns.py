@@ -3,15 +3,16 @@
 from collections.abc import Sized
 
 from tuning.errors import TuningError
-from tuning.handlers.cells import cell, text_cell
+from tuning.handlers.cells import cell, column, is_blank, text_cell
 from tuning.handlers.registry import handler
 from tuning.sources.chunk import Row
 
 
 @handler
 def rename_columns(row: Row, *, column_mapping: dict[str, str]) -> Row:
-    renamed = {new: cell(row, old) for old, new in column_mapping.items()}
-    result = {name: value for name, value in row.items() if name not in column_mapping} | renamed
+    mapping = {column(row, old): new for old, new in column_mapping.items()}
+    result = {name: value for name, value in row.items() if name not in mapping}
+    result |= {new: row[old] for old, new in mapping.items()}
     if len(result) < len(row):
         raise TuningError("two columns would get one name. Remove one of them first, with `remove_columns`.")
     return result
@@ -24,7 +25,7 @@ def select_columns(row: Row, *, column_names: list[str] | str) -> Row:
 
 @handler
 def remove_columns(row: Row, *, column_names: list[str] | str) -> Row:
-    removed = select_columns(row, column_names=column_names)
+    removed = {column(row, name) for name in _names(column_names)}
     return {name: value for name, value in row.items() if name not in removed}
 
 
@@ -36,7 +37,7 @@ def duplicate_columns(row: Row, *, existing_column_name: str, new_column_name: s
 @handler
 def skip_samples_with_large_columns(row: Row, *, column_name: str, max_allowed_length: int) -> Row | None:
     value = cell(row, column_name)
-    length = len(value if isinstance(value, Sized) else text_cell(row, column_name))
+    length = len(value if isinstance(value, Sized) else "" if is_blank(value) else text_cell(row, column_name))
     return row if length <= max_allowed_length else None
 
 

@@ -31,6 +31,8 @@ class Context:
     """`rows` read, `examples_cut`, `examples_dropped`, `tokens_cut` and `trained_tokens_lost`."""
     dropped: Counter[str] = field(default_factory=Counter)
     """Rows, by reason."""
+    rejects: list[tuple[int, str]] = field(default_factory=list)
+    """The bad rows among those: each one's number in the chunk, and what is wrong with it."""
     stops: set[str] = field(default_factory=set)
     """The tokens that the examples teach a model to stop on."""
     unread: set[str] = field(default_factory=set)

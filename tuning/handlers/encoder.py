@@ -17,7 +17,7 @@ from tuning.chat.template import ChatTemplate
 from tuning.engines.checked import Engines, Usage
 from tuning.engines.reference import Reference
 from tuning.engines.tokens import Text, Tokens
-from tuning.errors import TuningError
+from tuning.errors import TuningError, Unskippable
 from tuning.examples import UNTRAINED, Example, Ints
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Encoder:
     @cached_property
     def eos_token(self) -> str:
         if not self.special_tokens.get("eos_token"):
-            raise TuningError("the tokenizer has no `eos_token` to end a text with. Name one as `eos_token`.")
+            raise Unskippable("the tokenizer has no `eos_token` to end a text with. Name one as `eos_token`.")
         return self.special_tokens["eos_token"]
 
     @cached_property
@@ -129,7 +129,7 @@ class Encoder:
         named = self.chat_template if isinstance(self.chat_template, dict) else {"default": self.chat_template or ""}
         source = named.get("tool_use") if conversation.variables.get("tools") is not None else None
         if not (source := source or named.get("default")):
-            raise TuningError(
+            raise Unskippable(
                 "the tokenizer has no chat template. Give one as `chat_template` or `chat_template_path`."
             )
         if source not in self._maskers:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tuning.errors import TuningError
+from tuning.errors import Unskippable
 from tuning.examples import Example
 from tuning.handlers.context import Context
 from tuning.spec.dataset import LongRowPolicy
@@ -20,7 +20,7 @@ def fit(example: Example, limit: int, policy: LongRowPolicy, context: Context) -
             context.counts["trained_tokens_lost"] += example.trained_tokens
             return [example.cut(0, 0)]
         case "error":
-            raise TuningError(
+            raise Unskippable(
                 f"the row has {len(example):,} tokens, and max_seq_length is {limit:,}. "
                 "Raise that, or set `on_long_row` to truncate, split or drop."
             )

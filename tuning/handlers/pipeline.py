@@ -5,53 +5,31 @@ It sees neither the seed, the weights, packing nor the topology, so changing tho
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import orjson
 import xxhash
 
 from tuning.engines.checked import Usage
-from tuning.errors import TuningError, located
+from tuning.errors import TuningError, Unskippable, located
 from tuning.examples import Example
 from tuning.handlers.cells import cell
-from tuning.handlers.code import value_digest
-from tuning.handlers.context import Context, Options
-from tuning.handlers.encoder import Document, Encoder
+from tuning.handlers.context import Context
+from tuning.handlers.detection import column_names
+from tuning.handlers.encoder import Document
 from tuning.handlers.length import fit
-from tuning.handlers.shapes import Layout, choose_layout, column_names, confirm_layout
-from tuning.handlers.steps import Step
-from tuning.sources.chunk import Chunk, Place, Row
-from tuning.spec.dataset import LongRowPolicy, Shape
+from tuning.handlers.recipe import Recipe
+from tuning.handlers.shapes import Layout
+from tuning.sources.chunk import BadRow, Chunk, Row
+from tuning.sources.places import Place
 
 # Why a row is dropped, other than by a handler.
+BAD = "as bad"
+FILTERED = "by the filter"
 TOO_LONG = "as too long"
 WITHOUT_MARKER = "without the response_template"
 WITHOUT_REPLY = "with nothing to train"
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that the per-chunk function is told."""
-
-    encoder: Encoder
-    steps: list[Step]
-    shape: Shape | None
-    columns: dict[str, str]
-    group_by: str | None
-    options: Options
-    max_seq_length: int
-    on_long_row: LongRowPolicy | None
-
-    def describe(self) -> list[object]:
-        reading = [self.shape, self.columns, self.group_by, value_digest(asdict(self.options))]
-        return [
-            self.encoder.digest,
-            [step.digest for step in self.steps],
-            reading,
-            self.max_seq_length,
-            self.on_long_row,
-        ]
 
 
 class RowExamples(NamedTuple):
@@ -70,6 +48,8 @@ class Processed:
 
 
 class _Handled(NamedTuple):
+    number: int
+    """In its chunk."""
     place: Place
     group: int
     rows: list[Row]
@@ -78,28 +58,46 @@ class _Handled(NamedTuple):
 def process(chunk: Chunk, recipe: Recipe, layout: Layout | None, fast: bool) -> Processed:
     """With no `layout` yet, the chunk's own rows choose it."""
     context = Context(recipe.encoder, recipe.options, Usage(fast))
-    handled = [result for place, row in chunk.rows() if (result := _handle(place, row, recipe, context)).rows]
+    handled = list(_handled(chunk, recipe, context))
     if not handled:
         return Processed([], context, layout, [])
     rows = [row for result in handled for row in result.rows]
     with located(" to ".join(dict.fromkeys([handled[0].place.file, handled[-1].place.file]))):
-        if layout and not recipe.shape and not recipe.columns:
-            confirm_layout(layout, rows)
-        layout = layout or choose_layout(rows, recipe.shape, recipe.columns)
-        _refuse_idle_options(recipe, layout.form.shape)
+        layout = recipe.layout_of(rows, layout)
     return Processed(list(_examples(handled, layout, recipe, context)), context, layout, column_names(rows))
 
 
-def _handle(place: Place, raw: Row, recipe: Recipe, context: Context) -> _Handled:
-    context.counts["rows"] += 1
-    with located(place):
-        group, rows = group_of(raw, recipe.group_by), [raw]
-        for step in recipe.steps:
-            rows = [result for row in rows for result in step(row, context)]
-            if not rows:
-                context.dropped[f"by the handler {step.name}"] += 1
-                break
-    return _Handled(place, group, rows)
+def _handled(chunk: Chunk, recipe: Recipe, context: Context) -> Iterator[_Handled]:
+    for number, (place, raw) in enumerate(chunk.rows()):
+        context.counts["rows"] += 1
+        try:
+            if isinstance(raw, BadRow):
+                raise TuningError(raw.reason)
+            group = group_of(raw, recipe.group_by)
+            if rows := _through_steps(raw, recipe, context):
+                yield _Handled(number, place, group, rows)
+        except TuningError as error:
+            _reject(number, place, error, recipe, context)
+
+
+def _through_steps(raw: Row, recipe: Recipe, context: Context) -> list[Row]:
+    rows = [raw]
+    for step in recipe.steps:
+        rows = [result for row in rows for result in step(row, context)]
+        if not rows:
+            context.dropped[f"by the {step.title}"] += 1
+            break
+    return rows
+
+
+def _reject(number: int, place: Place, error: TuningError, recipe: Recipe, context: Context) -> None:
+    if isinstance(error, Unskippable):
+        raise Unskippable(f"{place}: {error}") from error.__cause__
+    if recipe.on_bad_row == "error":
+        hint = "To leave out such rows, set `on_bad_row: skip`."
+        raise TuningError(f"{place}: {str(error).removesuffix('.')}. {hint}") from error.__cause__
+    context.dropped[BAD] += 1
+    context.rejects.append((number, str(error)))
 
 
 def group_of(raw: Row, group_by: str | None) -> int:
@@ -115,24 +113,12 @@ def _plain(value: object) -> object:
     return float(value) if isinstance(value, float) else str(value)
 
 
-def _refuse_idle_options(recipe: Recipe, shape: Shape) -> None:
-    """After handlers there is no telling, since they may have used them."""
-    options, is_text = recipe.options, shape == "text"
-    idle = {
-        "response_template": options.response_template and not is_text,
-        "system_prompt": options.system_prompt and shape in ("text", "pretokenized", "input-output"),
-        "train_on": options.train_on != "assistant" and shape == "pretokenized",
-    }
-    for key in (key for key, is_idle in idle.items() if is_idle and not recipe.steps):
-        raise TuningError(f"`{key}` has no effect on the shape {shape}. Remove it, or set `shape` or `columns`.")
-
-
 def _examples(handled: list[_Handled], layout: Layout, recipe: Recipe, context: Context) -> Iterator[RowExamples]:
-    read = [_read(result, layout, context) for result in handled]
-    encoded = iter(context.encode([item for items in read for item in items if isinstance(item, Document)]))
+    read = list(_read(handled, layout, recipe, context))
+    encoded = iter(context.encode([item for _, items in read for item in items if isinstance(item, Document)]))
     # Anything but plain text would lose its context by a split.
     policy = recipe.on_long_row or ("split" if layout.form.shape == "text" else "truncate")
-    for result, items in zip(handled, read, strict=True):
+    for result, items in read:
         whole = [next(encoded) if isinstance(item, Document) else item for item in items]
         with located(result.place):
             fitted = [piece for example in whole for piece in fit(example, recipe.max_seq_length, policy, context)]
@@ -140,15 +126,21 @@ def _examples(handled: list[_Handled], layout: Layout, recipe: Recipe, context: 
             context.counts["examples_dropped"] += len(fitted) - len(kept)
             yield RowExamples(result.group, kept)
         else:
-            context.dropped[_reason(whole, recipe.options)] += 1
+            context.dropped[_reason(whole, recipe.reads_markers(layout))] += 1
 
 
-def _read(handled: _Handled, layout: Layout, context: Context) -> Sequence[Document | Example]:
-    with located(handled.place):
-        return [item for row in handled.rows for item in layout.form.read(layout.fields(row), context)]
+def _read(
+    handled: list[_Handled], layout: Layout, recipe: Recipe, context: Context
+) -> Iterator[tuple[_Handled, Sequence[Document | Example]]]:
+    read = layout.form.read
+    for result in handled:
+        try:
+            yield result, [item for row in result.rows for item in read(layout.fields(row), context)]
+        except TuningError as error:
+            _reject(result.number, result.place, error, recipe, context)
 
 
-def _reason(whole: list[Example], options: Options) -> str:
-    if any(example.trained_tokens for example in whole):
+def _reason(whole: list[Example], reads_markers: bool) -> str:
+    if any(example.trains for example in whole):
         return TOO_LONG
-    return WITHOUT_MARKER if options.response_template and whole else WITHOUT_REPLY
+    return WITHOUT_MARKER if reads_markers and whole else WITHOUT_REPLY

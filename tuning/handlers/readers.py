@@ -64,7 +64,7 @@ def read_input_output(fields: Fields, context: Context) -> list[Document]:
 
 def read_text(fields: Fields, context: Context) -> list[Document]:
     text = fields.text("text")
-    return [Document(text, marked_spans(text, context.options))] if text.strip() else []
+    return [Document(text, marked_spans(text, context.options))]
 
 
 def marked_spans(text: str, options: Options) -> list[Span] | None:

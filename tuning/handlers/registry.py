@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tuning.errors import TuningError, described, file_errors, unknown
+from tuning.files import as_path
 from tuning.handlers.code import code_digest
 from tuning.log import log
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_BUILT_IN_MODULES = ("tuning.handlers.columns", "tuning.handlers.rendering", "tuning.handlers.tokenizing")
+_BUILT_IN_MODULES = [f"tuning.handlers.{name}" for name in ("columns", "keyed", "rendering", "tokenizing")]
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def find_handler(name: str) -> Handler:
 
 def load_plugin(module_or_file: str) -> None:
     """Import a module, or run a file, for the handlers that it registers."""
-    path = Path(module_or_file).expanduser()
+    path = as_path(module_or_file)
     try:
         if path.suffix == ".py" or path.is_file():
             _run_file(path.absolute())

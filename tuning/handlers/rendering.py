@@ -2,61 +2,29 @@
 
 import re
 from contextlib import suppress
-from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import AfterValidator
 
 from tuning.chat.conversation import Conversation
-from tuning.errors import TuningError, listed
-from tuning.handlers.cells import RenderedText, text_cell
+from tuning.errors import TuningError
+from tuning.handlers.cells import RenderedText, column, text_cell
 from tuning.handlers.context import Context
+from tuning.handlers.detection import choose_layout
+from tuning.handlers.expressions import compiled
 from tuning.handlers.readers import conversation_of
 from tuning.handlers.registry import handler
-from tuning.handlers.shapes import choose_layout
 from tuning.sources.chunk import Row
 from tuning.spec.model import mistake
 
-_SPACED_NAME = re.compile(r"\{\{\s*(\w+(?: +\w+)+)\s*\}\}")
 _READS_THE_ROW = re.compile(r"""\bmessages\s*\[\s*['"]""")
-
-
-def _refuse_null(value: object) -> object:
-    if value is None:
-        raise TuningError("the template prints a value that is null in this row. Guard it with {% if ... %}.")
-    return value
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """`element.items` is the column of that name, if there is one, and not the method."""
-        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
-
-
-_JINJA = _Sandbox(undefined=jinja2.StrictUndefined, finalize=_refuse_null)
-
-
-@lru_cache(maxsize=256)
-def _compiled(template: str) -> jinja2.Template:
-    return _JINJA.from_string(_SPACED_NAME.sub(_as_column, template))
-
-
-def _as_column(placeholder: re.Match[str]) -> str:
-    """`{{Tweet text}}` names a column, but `{{a or b}}` is Jinja."""
-    try:
-        _JINJA.parse(placeholder[0])
-    except jinja2.TemplateSyntaxError:
-        return f"{{{{ element[{placeholder[1]!r}] }}}}"
-    return placeholder[0]
 
 
 def _valid_jinja(template: str) -> str:
     try:
-        _compiled(template)
-    except jinja2.TemplateSyntaxError as error:
-        raise mistake(f"not valid Jinja: {error.message}") from error
+        compiled(template, reads_cells=False)
+    except TuningError as error:
+        raise mistake(str(error)) from error
     return template
 
 
@@ -68,10 +36,7 @@ def apply_custom_jinja_template(
     formatted_text_column_name: str,
     template: Annotated[str, AfterValidator(_valid_jinja)],
 ) -> Row:
-    try:
-        text = _compiled(template).render({**context.encoder.special_tokens, **row, "element": row})
-    except jinja2.UndefinedError as error:
-        raise TuningError(f"in the template, {error.message}. The row's columns: {listed(row)}.") from error
+    text = compiled(template, reads_cells=False).text(row, context.encoder.special_tokens)
     return {**row, formatted_text_column_name: RenderedText(text)}
 
 
@@ -95,4 +60,7 @@ def apply_tokenizer_chat_template(
 
 @handler
 def add_tokenizer_eos_token(row: Row, *, context: Context, text_column_name: str) -> Row:
-    return {**row, text_column_name: RenderedText(text_cell(row, text_column_name) + context.encoder.eos_token)}
+    return {
+        **row,
+        column(row, text_column_name): RenderedText(text_cell(row, text_column_name) + context.encoder.eos_token),
+    }

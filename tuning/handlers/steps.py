@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tuning.errors import TuningError, described, located
+from tuning.errors import TuningError, Unskippable, described, located
+from tuning.handlers.cells import find_column
 from tuning.handlers.code import value_digest
 from tuning.handlers.registry import Handler
 from tuning.sources.chunk import Row
@@ -28,6 +29,12 @@ class Step:
     supplied: list[str]
     """The keywords that come from the pipeline, not from the config."""
     remove_columns: str | list[str]
+    is_listed: bool = True
+    """Whether it is one of `data_handlers`, and doesn't stand for a key such as `filter`."""
+
+    @cached_property
+    def title(self) -> str:
+        return f"handler {self.name}" if self.is_listed else self.name
 
     @cached_property
     def digest(self) -> str:
@@ -37,7 +44,7 @@ class Step:
     def __call__(self, row: Row, context: "Context") -> list[Row]:
         if self.remove_columns:
             row = {name: _Unwritten(value) if type(value) is str else value for name, value in row.items()}
-        with located(f"handler {self.name}"):
+        with located(self.title):
             results = self._run(
                 dict(row), {name: context if name == "context" else context.encoder.tokenizer for name in self.supplied}
             )
@@ -50,9 +57,11 @@ class Step:
         except TuningError:
             raise
         except Exception as error:
-            raise TuningError(f"{described(error)}{self._raised_at(error)}") from error
+            # These say nothing of the row, and might not happen again.
+            kind = Unskippable if isinstance(error, OSError | MemoryError | ImportError) else TuningError
+            raise kind(f"{described(error)}{self._raised_at(error)}") from error
         if not all(isinstance(item, dict) for item in results):
-            raise TuningError(f"returned {result!r:.60}. Return a row (a dict), a list of rows, or None to drop it.")
+            raise Unskippable(f"returned {result!r:.60}. Return a row (a dict), a list of rows, or None to drop it.")
         return results
 
     def _raised_at(self, error: Exception) -> str:
@@ -63,6 +72,6 @@ class Step:
     def _without_removed(self, result: Row, row: Row) -> Row:
         if not self.handler.is_built_in and not row.keys() <= result.keys():
             return result  # It didn't pass the row on, but chose each of these columns.
-        names = list(row) if self.remove_columns == "all" else self.remove_columns
-        unwritten = {name for name in names if name in row and result.get(name) is row[name]}
+        names = list(row) if self.remove_columns == "all" else [find_column(row, name) for name in self.remove_columns]
+        unwritten = {name for name in names if name and result.get(name) is row[name]}
         return {name: value for name, value in result.items() if name not in unwritten}

@@ -4,10 +4,11 @@ from pydantic import PositiveInt
 
 from tuning.handlers.cells import text_cell
 from tuning.handlers.context import Context
+from tuning.handlers.detection import choose_layout
 from tuning.handlers.encoder import Document
 from tuning.handlers.readers import completed, marked_spans, read_chat, spaced
 from tuning.handlers.registry import handler
-from tuning.handlers.shapes import TOKEN_COLUMNS, choose_layout
+from tuning.handlers.shapes import TOKEN_COLUMNS
 from tuning.sources.chunk import Row
 
 

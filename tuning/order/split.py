@@ -5,23 +5,25 @@ from numpy.typing import NDArray
 
 from tuning.examples import Ints
 from tuning.order.shuffle import permutation, scramble
-from tuning.spec.dataset import Split
+from tuning.spec.split import Split
 
 
 def split_examples(groups: Ints, rows: Ints, split: Split, seed: int) -> tuple[Ints, Ints]:
     """The numbers of the training examples and of the held-out ones, given each example's group and count of rows.
 
-    The groups stand in a seeded order of their hashes. Validation takes its share from the front, and training from
-    what follows, each to the nearest whole group.
+    The groups stand in a seeded order of their hashes, and validation takes the front. Unshuffled, they stand as they
+    first occur, and training does. Each side takes its share to the nearest whole group.
     """
-    _, rank = np.unique(scramble(groups, "split", seed), return_inverse=True)
+    _, firsts, rank = np.unique(scramble(groups, "split", seed), return_index=True, return_inverse=True)
+    if not split.shuffle:
+        rank = firsts.argsort().argsort()[rank]
     rows_before = np.concatenate([[0], np.cumsum(np.bincount(rank, rows))])
-    total = rows_before[-1]
-    held = split.validation if split.validation > 1 else split.validation * total
-    used = total if split.train is None and split.trains else held + (split.train or 0) * total
+    train, held = split.sizes(rows_before[-1])
     # Rounded, so that the sum of shares such as 0.95 and 0.05 is the whole.
-    first, end = (np.abs(rows_before - round(target, 6)).argmin() for target in (held, used))
-    return np.flatnonzero((first <= rank) & (rank < end)), np.flatnonzero(rank < first)
+    targets = (held if split.shuffle else train, train + held)
+    middle, end = (np.abs(rows_before - round(target, 6)).argmin() for target in targets)
+    front, back = np.flatnonzero(rank < middle), np.flatnonzero((middle <= rank) & (rank < end))
+    return (back, front) if split.shuffle else (front, back)
 
 
 def split_points(groups: Ints, seed: int) -> NDArray[np.float64]:

@@ -1,1 +1,1 @@
-"""From a dataset's paths to chunks of plain rows. `dataset.find_sources` is the way in."""
+"""From a dataset's paths to chunks of plain rows. `finding.find_sources` is the way in."""

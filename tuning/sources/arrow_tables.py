@@ -1,16 +1,22 @@
 """Chunks of Arrow tables, as Parquet files and `load_dataset` give them."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tuning.sources.chunk import Place, Row, grouped, rows_per_chunk
+from tuning.errors import TuningError, described
+from tuning.json_text import loads
+from tuning.limits import DEPTH, ROW_BYTES, TOO_DEEP, row_too_large
+from tuning.sources.chunk import BadRow, Row, grouped, rows_per_chunk
+from tuning.sources.places import Place
 
 ROWS_PER_READ = 1000
+
+_FLOAT32 = pa.float32()
 
 
 @dataclass(frozen=True)
@@ -27,17 +33,40 @@ class TableChunk:
                 writer.write_table(table)
         return xxhash.xxh3_128_hexdigest(sink.getvalue())
 
-    def rows(self) -> Iterator[tuple[Place, Row]]:
-        rows = ((row, table.schema) for table in self.tables for row in table.to_pylist())
-        for number, (row, schema) in enumerate(rows, self.rows_before + 1):
-            yield Place(self.source, "row", number), {f.name: _restored(row[f.name], f.type) for f in schema}
+    def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
+        rows = (row for table in self.tables for row in _rows(table))
+        return ((Place(self.source, "row", number), row) for number, row in enumerate(rows, self.rows_before + 1))
+
+
+def _rows(table: pa.Table) -> list[Row | BadRow]:
+    try:
+        return [
+            {field.name: _restored(row[field.name], field.type) for field in table.schema} for row in table.to_pylist()
+        ]
+    except (ValueError, OverflowError, pa.ArrowException) as error:  # Such as text that isn't UTF-8.
+        if len(table) == 1:
+            return [BadRow(f"a value can't be read ({described(error)}). Mend or remove the row.", "")]
+        return _rows(table.slice(0, len(table) // 2)) + _rows(table.slice(len(table) // 2))
 
 
 def table_chunks(source: str, tables: Iterable[pa.Table], rows_before: int = 0) -> Iterator[TableChunk]:
     """Large tables are cut, and small ones put together. Messages call them `source`."""
     for group, size in grouped((piece for table in tables for piece in _cut(table)), lambda piece: piece.nbytes):
+        _check_limits(source, rows_before, group, size)
         yield TableChunk(source, rows_before, group, size)
         rows_before += sum(map(len, group))
+
+
+def _check_limits(source: str, rows_before: int, tables: list[pa.Table], size: int) -> None:
+    level = list(tables[0].schema.types)
+    for _ in range(DEPTH):
+        level = [kind.field(at).type for kind in level for at in range(kind.num_fields)]
+    if level:
+        raise TuningError(f"{source}: {TOO_DEEP}.")
+    sizes = (table.slice(at, 1).nbytes for table in tables for at in range(len(table))) if size > ROW_BYTES else ()
+    for number, row_size in enumerate(sizes, rows_before + 1):
+        if row_size > ROW_BYTES:
+            raise row_too_large(Place(source, "row", number))
 
 
 def _cut(table: pa.Table) -> Iterator[pa.Table]:
@@ -51,7 +80,11 @@ def _restored(value: Any, kind: pa.DataType) -> Any:
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):
-        return json.loads(value)
+        return loads(value)
+    if kind == _FLOAT32:  # Or 0.1 would read as 0.10000000149.
+        return float(str(np.float32(value)))
+    if pa.types.is_map(kind):
+        return {key: _restored(item, kind.item_type) for key, item in value if item is not None}
     if pa.types.is_struct(kind):
         present = [field for field in kind if value[field.name] is not None]
         return {field.name: _restored(value[field.name], field.type) for field in present}

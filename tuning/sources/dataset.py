@@ -5,20 +5,25 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from tuning.errors import TuningError, file_errors
-from tuning.files import identity, is_remote, open_binary, size_of
+from tuning.files import as_path, is_remote, open_binary, size_of
 from tuning.log import log
-from tuning.sources.chunk import Chunk, Part, empty_file
+from tuning.sources.chunk import Chunk, Part
+from tuning.sources.folders import visible_files
+from tuning.sources.formats import Announcer, Sniffer, TypedFile, named_format
+from tuning.sources.headers import KnownColumns
 from tuning.sources.parquet import parquet_parts
-from tuning.sources.parsed import PARSED, TextFile, parsed_parts
-from tuning.sources.paths import extension, file_format, find_files, is_repository, visible_files
+from tuning.sources.parsed import TextFile, parsed_parts
+from tuning.sources.paths import extension
+from tuning.sources.text_files import PlainText
+from tuning.sources.workbooks import Workbook
 from tuning.spec.dataset import DataSetConfig, TextUnit
 
 if TYPE_CHECKING:
@@ -27,6 +32,8 @@ if TYPE_CHECKING:
 _END_BYTES = 1 << 20
 _SAMPLED_FILES = 64
 _REQUESTS = 8
+# About how much text a byte of a workbook holds.
+_WORKBOOK_RATIO = 3
 
 
 @dataclass(frozen=True)
@@ -39,19 +46,20 @@ class Source:
     files: list[Path]
     streaming: bool = False
     """Whether a Hub dataset is read as it is needed, instead of downloaded."""
+    is_optional: bool = False
+    """Whether it was only presumed, so that a repository may lack the split."""
 
     def __bool__(self) -> bool:
-        return bool(self.repositories or self.files)
+        return bool(self._repositories or self.files)
 
     @cached_property
     def parts(self) -> list[Part]:
-        parts = [part for path in self.repositories for part in self._load_repository(path).parts()]
-        unit = self._text_unit()
-        for is_parsed, files in itertools.groupby(self.files, self._is_parsed):
-            if is_parsed:
-                parts += parsed_parts([TextFile(file, self._format(file), unit, _size(file)) for file in files])
-            else:
-                parts += (part for file in files for part in self._typed_parts(file))
+        if self and self.is_optional:
+            log.info(f"{self.dataset.name}: its test split is held out. For no validation, set `split: {{train: 1}}`")
+        parts = [part for load in self._repositories for part in load.parts()]
+        for kind, run in itertools.groupby(self._sniffed(), type):
+            files: list[Any] = list(run)
+            parts += parsed_parts(files) if kind is TextFile else (part for one in files for part in self._typed(one))
         return parts
 
     @cached_property
@@ -65,8 +73,8 @@ class Source:
 
     def quick_digest(self) -> str:
         """Of the number of parts, the size of each file, and of both ends of some dozens of files."""
-        folders = [folder for path in self.repositories if (folder := Path(path).expanduser()).is_dir()]
-        files = self.files + [file for folder in folders for file in visible_files(folder, set())]
+        folders = [folder for path in self.repositories if (folder := as_path(path)).is_dir()]
+        files = self.files + [file for folder in folders for file in visible_files(folder)]
         sizes = [len(self.parts), *map(_size, files)]
         digest = xxhash.xxh3_64(str(sizes).encode())
         for path in files[:: math.ceil(len(files) / _SAMPLED_FILES) or 1]:
@@ -76,29 +84,44 @@ class Source:
                 digest.update(file.read())
         return digest.hexdigest()
 
-    def _format(self, file: Path) -> str:
-        return file_format(file, self.dataset)
-
-    def _is_parsed(self, file: Path) -> bool:
-        return self._format(file) in PARSED and not self.dataset.load_kwargs
-
-    def _text_unit(self) -> TextUnit:
-        texts = [file for file in self.files if self._format(file) == "text"]
+    @cached_property
+    def _sniffer(self) -> Sniffer:
+        texts = [file for file in self.files if named_format(file, self.dataset) == "text"]
         unit: TextUnit = "line" if len(texts) == 1 and extension(texts[0]) == ".txt" else "file"
-        if texts and not self.dataset.text_unit and not self.dataset.load_kwargs:
-            log.info(f"{self.dataset.name}: each {unit} of text is a row. `text_unit` may be file, paragraph or line")
-        return self.dataset.text_unit or unit
+        known, announce = KnownColumns.of(self.dataset), Announcer(self.dataset.name)
+        return Sniffer(self.dataset, self.dataset.text_unit or unit, known, announce)
 
-    def _typed_parts(self, file: Path) -> list[Part]:
-        if self._format(file) == "parquet" and not self.dataset.load_kwargs:
-            return list(parquet_parts(file))
-        if not _size(file):  # datasets would fail obscurely.
-            raise empty_file(file)
-        pattern = glob.escape(str(file.absolute()))
-        return [Part(_size(file), self._load(str(file), self._format(file), True, None, data_files=pattern).chunks)]
+    def _sniffed(self) -> list[TextFile | TypedFile]:
+        dataset = self.dataset
+        with ThreadPoolExecutor(_REQUESTS) as threads:
+            files = list((threads.map if any(map(is_remote, self.files)) else map)(self._sniffer, self.files))
+        if not dataset.text_unit and any(isinstance(getattr(file, "form", None), PlainText) for file in files):
+            choices = "`text_unit` may be file, paragraph or line"
+            log.info(f"{dataset.name}: each {self._sniffer.unit} of text is a row. {choices}")
+        has_sheets = any(isinstance(file, TypedFile) and file.format == "xlsx" for file in files)
+        is_main = self.split == dataset.dataset_split_name
+        if dataset.subset and is_main and not (has_sheets or self.repositories or dataset.builder):
+            raise TuningError(
+                "`subset` is for dataset repositories and workbooks, and these are plain files. Remove it."
+            )
+        return files
+
+    def _typed(self, file: TypedFile) -> list[Part]:
+        if file.format == "xlsx":
+            book = Workbook(file.path, self.dataset.subset, self._sniffer.known, self._sniffer.announce)
+            return [Part(_WORKBOOK_RATIO * file.size, book.chunks)]
+        if file.format == "parquet" and not self.dataset.load_kwargs:
+            return list(parquet_parts(file.path))
+        pattern = glob.escape(str(file.path.absolute()))
+        return [Part(file.size, self._load(str(file.path), file.format, True, None, data_files=pattern).chunks)]
+
+    @cached_property
+    def _repositories(self) -> "list[Load]":
+        loads = list(map(self._load_repository, self.repositories))
+        return [load for load in loads if not self.is_optional or load.has_split()]
 
     def _load_repository(self, path: str) -> "Load":
-        local = Path(path).expanduser()
+        local = as_path(path)
         return self._load(path, str(local) if local.exists() else path, local.exists(), self.split)
 
     def _load(self, source: str, path: str, local: bool, split: str | None, **keywords: str) -> "Load":
@@ -109,36 +132,6 @@ class Source:
         return Load(
             source, path, {"streaming": local or self.streaming, **own, **keywords, **self.dataset.load_kwargs}, local
         )
-
-
-def find_sources(dataset: DataSetConfig, streaming: bool = False) -> tuple[Source, Source]:
-    """The dataset's main source, and that of its own validation data, which may be empty. No file is in both."""
-    name = dataset.validation_split_name
-    main = _source(dataset, dataset.data_paths, dataset.dataset_split_name)
-    held = _source(dataset, dataset.validation_paths or (dataset.data_paths if name else []), name)
-    if (dataset.subset or dataset.revision) and not main.repositories + held.repositories and not dataset.builder:
-        raise TuningError(
-            "`subset` and `revision` are for dataset repositories, and these are plain files. Remove them."
-        )
-    held_files = {identity(file) for file in held.files}
-    files = [file for file in main.files if identity(file) not in held_files]
-    repositories = [
-        path for path in main.repositories if path not in held.repositories or (name or "train") != main.split
-    ]
-    if not files and not repositories:
-        raise TuningError("its validation data is all of its data. Name other data, or hold out a part with `split`.")
-    if len(files) + len(repositories) < len(main.files) + len(main.repositories):
-        log.info(f"{dataset.name}: `data_paths` matches its validation data too, which is left out of training")
-    return Source(dataset, main.split, repositories, files, streaming), replace(held, streaming=streaming)
-
-
-def _source(dataset: DataSetConfig, paths: list[str], split: str | None) -> Source:
-    repositories = [path for path in dict.fromkeys(paths) if is_repository(path, dataset)]
-    files = [file for path in paths if path not in repositories for file in find_files(path, dataset, split)]
-    distinct = list({identity(file): file for file in files}.values())
-    if len(distinct) < len(files):
-        log.warning(f"{dataset.name}: its paths match {len(files) - len(distinct)} file(s) again. Each is read once")
-    return Source(dataset, split, repositories, distinct)
 
 
 def _read_ahead(parts: list[Part]) -> Iterator[Chunk]:

@@ -35,6 +35,13 @@ class Load:
         size = self._size() // count or _USUAL_SHARD_BYTES
         return [Part(size, partial(self._shard_chunks, number, count)) for number in range(count)]
 
+    def has_split(self) -> bool:
+        keywords = {name: value for name, value in self.keywords.items() if name not in ("split", "streaming")}
+        with self._explained(), _unreported(True):
+            return self.keywords["split"] in (
+                datasets.load_dataset_builder(self.path, **keywords).config.data_files or ()
+            )
+
     def chunks(self) -> Iterator[Chunk]:
         return self._chunks(self.source, self._dataset)
 

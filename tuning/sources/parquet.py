@@ -10,9 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tuning.errors import TuningError, described
-from tuning.files import open_binary, size_of
+from tuning.files import open_binary
+from tuning.limits import ROW_BYTES, row_too_large
 from tuning.sources.arrow_tables import ROWS_PER_READ, table_chunks
 from tuning.sources.chunk import Chunk, Part, empty_file, grouped, rows_per_chunk
+
+# What a row group may hold beside its rows.
+_OVERHEAD = 1 << 20
 
 
 def parquet_parts(path: Path) -> Iterator[Part]:
@@ -23,6 +27,8 @@ def parquet_parts(path: Path) -> Iterator[Part]:
     rows_before = 0
     for numbers, size in grouped(range(len(groups)), lambda number: groups[number].total_byte_size):
         rows = sum(groups[number].num_rows for number in numbers)
+        if size > rows * ROW_BYTES + _OVERHEAD:  # Known before anything is decompressed.
+            raise row_too_large(f"{path}, from row {rows_before + 1}")
         yield Part(size, partial(_chunks, path, numbers, range(rows_before, rows_before + rows), size))
         rows_before += rows
 
@@ -38,9 +44,7 @@ def _chunks(path: Path, groups: list[int], rows: range, size: int) -> Iterator[C
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        if not size_of(path):
-            raise empty_file(path)
         with open_binary(path) as raw, pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as file:
             yield file
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, ValueError, pa.ArrowException) as error:
         raise TuningError(f"can't read {path}: {described(error)}") from error

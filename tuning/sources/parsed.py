@@ -6,51 +6,56 @@ found by seeking. Any other file is one part, which is read from its start.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 import xxhash
 
 from tuning.errors import TuningError, file_errors
 from tuning.files import open_binary
-from tuning.sources.chunk import Chunk, Part, Place, Record, RecordChunk, Row, chunk_starts, empty_file, grouped
-from tuning.sources.excerpts import Excerpt, compression_ratio, decompressor, read_head
-from tuning.sources.json_files import is_document, read_json
-from tuning.sources.paths import extension, is_compressed
-from tuning.sources.tables import read_table
-from tuning.sources.text_files import read_text
-from tuning.spec.dataset import TextUnit
+from tuning.limits import ROW_BYTES
+from tuning.sources.chunk import BadRow, Chunk, Part, Row, chunk_starts, empty_file, grouped
+from tuning.sources.compression import compression_ratio
+from tuning.sources.encoding import Encoding
+from tuning.sources.excerpts import Excerpt
+from tuning.sources.places import Place
+from tuning.sources.records import Record, RecordChunk
 
-PARSED = {"json", "csv", "text"}
 
-_HEAD_BYTES = 1 << 16
+class Form(Protocol):
+    """How rows are written in a file. Its repr is part of the cache's key."""
+
+    @property
+    def by_line(self) -> bool:
+        """Whether each line is a row."""
+
+    def records(self, excerpt: Excerpt) -> Iterator[Record]: ...
 
 
 class TextFile(NamedTuple):
     path: Path
-    format: str
-    unit: TextUnit
     size: int
+    encoding: Encoding
+    form: Form
+    is_compressed: bool
+    has_row_per_line_feed: bool
+
+    def excerpt(self, data: bytes | None = None, offset: int = 0) -> Excerpt:
+        """An excerpt may go to a worker, so what takes the whole file to find out is found out first."""
+        is_settled = data is not None and not self.encoding.needs_mending(data)
+        return Excerpt(str(self.path), replace(self.encoding, doubt=0) if is_settled else self.encoding, data, offset)
 
     def records(self, excerpt: Excerpt) -> Iterator[Record]:
-        read = {"json": read_json, "csv": read_table}.get(self.format)
-        records = read(excerpt) if read else read_text(excerpt, self.unit)
+        records = self.form.records(excerpt)
         first = list(itertools.islice(records, 1))
         if not first and (excerpt.data is None or len(excerpt.data) == self.size):
-            raise empty_file(self.path)
+            first = [Record(excerpt.place(1), "", 1, str(empty_file("the file")))]
         return itertools.chain(first, records)
 
     def can_seek(self) -> bool:
-        if is_compressed(self.path):
-            return False
-        if len(chunk_starts(self.size)) == 1:
-            return True
-        head = read_head(self.path, _HEAD_BYTES)
-        start = head.decode("utf-8-sig", "replace")
-        by_line = {"json": not is_document(start), "csv": False, "text": self.unit == "line"}[self.format]
-        return by_line and ("\n" in start or "\r" not in start) and "\0" not in start and not decompressor(head)
+        return not self.is_compressed and (self.has_row_per_line_feed or len(chunk_starts(self.size)) == 1)
 
 
 class _Span(NamedTuple):
@@ -67,7 +72,9 @@ class _Span(NamedTuple):
                 raise TuningError(f"{path} has changed while it was being read. Work on a copy that stays as it is.")
             offset = self._first_line(file)
             data = file.read(max(0, self.end - offset))
-            return Excerpt(path, data + file.readline() if data and not data.endswith(b"\n") else data, offset)
+            if data and not data.endswith(b"\n"):
+                data += file.readline(ROW_BYTES + 3)
+        return self.file.excerpt(data, offset)
 
     def _first_line(self, file: BinaryIO) -> int:
         file.seek(max(0, self.start - 1))
@@ -90,12 +97,18 @@ class _ExcerptChunk:
         digest = xxhash.xxh3_128()
         for file, excerpt in self.excerpts:
             data = excerpt.data or b""
-            reading = file.format, file.unit, extension(file.path), excerpt.offset == 0, len(data) == file.size
+            reading = (
+                file.form,
+                excerpt.encoding.name,
+                excerpt.encoding.doubt,
+                excerpt.offset == 0,
+                len(data) == file.size,
+            )
             digest.update(f"{reading} {len(data)} ".encode())
             digest.update(data)
         return digest.hexdigest()
 
-    def rows(self) -> Iterator[tuple[Place, Row]]:
+    def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
         return ((record.place, record.row()) for file, excerpt in self.excerpts for record in file.records(excerpt))
 
 
@@ -116,12 +129,12 @@ def _read_spans(spans: list[_Span]) -> Iterator[Chunk]:
 
 def _sequential_parts(files: list[TextFile]) -> Iterator[Part]:
     """One file's compression stands for that of all, of which there may be thousands."""
-    ratio = next((compression_ratio(file.path) for file in files if is_compressed(file.path)), 1)
+    ratio = next((compression_ratio(file.path) for file in files if file.is_compressed), 1)
     for group, size in grouped(files, lambda file: file.size):
-        compressed = sum(file.size for file in group if is_compressed(file.path))
+        compressed = sum(file.size for file in group if file.is_compressed)
         yield Part(size + round(compressed * (ratio - 1)), partial(_read_files, group))
 
 
 def _read_files(files: list[TextFile]) -> Iterator[Chunk]:
-    records = (record for file in files for record in file.records(Excerpt(file.path)))
+    records = (record for file in files for record in file.records(file.excerpt()))
     return itertools.starmap(RecordChunk, grouped(records, lambda record: record.size))

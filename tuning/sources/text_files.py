@@ -1,24 +1,52 @@
 """Plain text files."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from tuning.sources.chunk import Record
+from tuning.limits import ROW_BYTES, row_too_large
 from tuning.sources.excerpts import Excerpt
+from tuning.sources.places import Place
+from tuning.sources.records import Record, byte_length
 from tuning.spec.dataset import TextUnit
 
 
-def read_text(excerpt: Excerpt, unit: TextUnit) -> Iterator[Record]:
-    numbered = enumerate((line.rstrip("\r\n") for line in excerpt.lines()), 1)
-    if unit == "file":
-        yield Record.of(excerpt.place(1), {"text": "\n".join(line for _, line in numbered)})
-        return
-    for filled, run in itertools.groupby(numbered, lambda entry: bool(entry[1].strip())):
-        for number, text in _rows(run, unit) if filled else ():
-            yield Record.of(excerpt.place(number), {"text": text})
+@dataclass(frozen=True)
+class PlainText:
+    unit: TextUnit
+
+    @property
+    def by_line(self) -> bool:
+        return self.unit == "line"
+
+    def records(self, excerpt: Excerpt) -> Iterator[Record]:
+        if self.unit == "file":
+            yield from _joined(excerpt.place(1), _blocks(excerpt))
+            return
+        for filled, run in itertools.groupby(enumerate(excerpt.lines(), 1), lambda entry: not entry[1].isspace()):
+            for number, line in run if filled else ():
+                rest = () if self.by_line else (more for _, more in run)
+                yield from _joined(excerpt.place(number), itertools.chain([line], rest))
 
 
-def _rows(run: Iterator[tuple[int, str]], unit: TextUnit) -> Iterator[tuple[int, str]]:
-    """From a run of lines with no blank one among them."""
-    for number, line in run:
-        yield number, line if unit == "line" else "\n".join([line, *(more for _, more in run)])
+def _blocks(excerpt: Excerpt) -> Iterator[str]:
+    lines = excerpt.lines()
+    return iter(lambda: "".join(_up_to(lines, 1 << 16)), "")
+
+
+def _up_to(lines: Iterator[str], size: int) -> Iterator[str]:
+    for line in lines:
+        yield line
+        if (size := size - len(line)) <= 0:
+            return
+
+
+def _joined(place: Place, pieces: Iterable[str]) -> Iterator[Record]:
+    """One row, unless it is blank. Its line ends become line feeds, and the last one goes."""
+    kept, size = [], 0
+    for piece in pieces:
+        kept.append(piece.replace("\r\n", "\n").replace("\r", "\n"))
+        if (size := size + byte_length(kept[-1])) > ROW_BYTES + 1:
+            raise row_too_large(place, "Split it, or choose a smaller `text_unit`.")
+    if (text := "".join(kept).removesuffix("\n")).strip():
+        yield Record.of(place, {"text": text})

@@ -4,16 +4,25 @@ import datetime
 import glob
 import os
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tuning.errors import TuningError, unknown
-from tuning.files import is_url
-from tuning.spec.dataset import DataSetConfig, LongRowPolicy, TemplateKwargs
+from tuning.files import as_path, is_remote, is_url
+from tuning.spec.dataset import BadRowPolicy, DataSetConfig, LongRowPolicy, TemplateKwargs, check_markers, one_or_many
 from tuning.spec.document import Origin, read_document, read_text
-from tuning.spec.model import Model, PathText, explain, mistake
+from tuning.spec.fms import translated
+from tuning.spec.model import Model, PathText, explain, mistake, text_keys
 
 __all__ = ["PRESETS", "DataConfig", "DataSetConfig", "ProcessorConfig", "preset_text"]
 
@@ -41,6 +50,8 @@ class ProcessorConfig(Model):
     """What the weights count."""
     sampling_stopping_strategy: Literal["all_exhausted", "first_exhausted"] = "all_exhausted"
     """Whether an epoch of a weighted mix ends when every dataset has ended a pass, or when one has."""
+    on_bad_row: BadRowPolicy = "error"
+    """Whether a row that can't be used stops the run, or is counted and listed in an export's `rejects.jsonl`."""
     on_long_row: LongRowPolicy | None = None
     """What becomes of an example above `max_seq_length`. By default `split` for plain text, else `truncate`."""
     chat_template: str | None = Field(None, min_length=1)
@@ -53,6 +64,14 @@ class ProcessorConfig(Model):
     """The day that a template sees when it reads the clock."""
     eos_token: str | None = Field(None, min_length=1)
     """Ends plain text and string completions, instead of the tokenizer's."""
+    add_special_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(one_or_many)] = []
+    """Tokens to add to the tokenizer. Training resizes the model's embeddings."""
+    dataset_text_field: str | None = Field(None, min_length=1)
+    """The column to train as plain text, in each dataset that has no `columns`. Chats need not have it."""
+    response_template: str | None = Field(None, min_length=1)
+    """For each dataset of plain text that has none: train only what follows this marker."""
+    instruction_template: str | None = Field(None, min_length=1)
+    """The marker at which such a reply ends."""
     cache_dir: PathText | None = None
     """Where tokenized chunks are kept. By default `TUNING_CACHE`, else `tuning` in the user's cache folder."""
     num_proc: int | None = Field(None, ge=1)
@@ -66,6 +85,11 @@ class ProcessorConfig(Model):
             raise mistake("`chat_template` is given too. Keep one of them.", "chat_template_path")
         return self
 
+    @model_validator(mode="after")
+    def _markers_make_sense(self) -> Self:
+        check_markers(self.response_template, self.instruction_template)
+        return self
+
     @field_validator("cache_dir")
     @classmethod
     def _on_a_file_system(cls, folder: str | None) -> str | None:
@@ -74,7 +98,7 @@ class ProcessorConfig(Model):
         return folder
 
     def read_chat_template(self) -> str | None:
-        return read_text(Path(self.chat_template_path).expanduser()) if self.chat_template_path else self.chat_template
+        return read_text(as_path(self.chat_template_path)) if self.chat_template_path else self.chat_template
 
 
 class DataConfig(Model):
@@ -88,8 +112,8 @@ class DataConfig(Model):
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Read a YAML or JSON config."""
-        file = Path(path).expanduser()
-        values, origin = read_document(file)
+        file = as_path(os.fspath(path))
+        values, origin = read_document(file, text_keys())
         config = cls._validated(values, origin)
         return cls._validated(_anchored(config, file.parent), origin)
 
@@ -106,10 +130,11 @@ class DataConfig(Model):
         return cls._validated({"datasets": [{"data_paths": [path]}]}, Origin())
 
     def overridden(self, settings: dict[str, Any], each_dataset: dict[str, Any]) -> Self:
-        """A copy with other values for some keys of `dataprocessor`, and of every dataset."""
+        """A copy with other values for some keys of `dataprocessor`, over the datasets' own, and of every dataset."""
         values = self.model_dump(exclude_unset=True)
         values["dataprocessor"] = values.get("dataprocessor", {}) | settings
-        values["datasets"] = [dataset | each_dataset for dataset in values.get("datasets", [])]
+        shared = dict.fromkeys(settings.keys() & DataSetConfig.model_fields.keys())
+        values["datasets"] = [dataset | shared | each_dataset for dataset in values.get("datasets", [])]
         config = self._validated(values, Origin())  # A mistake here is not the file's.
         config._origin = self._origin
         return config
@@ -121,11 +146,28 @@ class DataConfig(Model):
     @classmethod
     def _validated(cls, values: object, origin: Origin) -> Self:
         try:
-            config = cls.model_validate(values)
+            config = cls.model_validate(values, context=origin)
         except ValidationError as error:
             raise explain(error, origin) from None
         config._origin = origin
         return config
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_our_spelling(cls, given: Any, info: ValidationInfo) -> Any:
+        return translated(given, info.context.moves if isinstance(info.context, Origin) else {})
+
+    @model_validator(mode="after")
+    def _can_stream(self) -> Self:
+        for index, dataset in enumerate(self.datasets):
+            if self.dataprocessor.streaming and dataset.split and dataset.split.needs_size:
+                message = (
+                    "a stream's size isn't known, so it can't be split by position, or by a count of training rows."
+                )
+                raise mistake(
+                    f"{message} Split by shuffled shares, or use `validation_paths`.", "datasets", index, "split"
+                )
+        return self
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
@@ -172,9 +214,9 @@ def _anchored(config: DataConfig, folder: Path) -> dict[str, Any]:
 
 
 def _anchor(path: str, folder: Path) -> str:
-    if is_url(path):
+    if is_url(path) or is_remote(folder):
         return path
-    if (folder / path).exists():
+    if os.path.exists(folder / path):  # noqa: PTH110 (pathlib's raises on a name that is too long)
         return str((folder / path).absolute())
     pattern = str(Path(glob.escape(str(folder.absolute())), path))
     return pattern if any(glob.iglob(pattern, recursive=True)) else path  # noqa: PTH207

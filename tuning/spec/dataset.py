@@ -1,31 +1,35 @@
 """One entry of `datasets`."""
 
+import codecs
 import glob
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, field_validator, model_validator
 
 from tuning.spec.model import Model, PathText, mistake
+from tuning.spec.split import Split
 
 Shape = Literal["pretokenized", "chat", "prompt-completion", "instruction", "input-output", "text"]
 TrainOn = Literal["assistant", "last_assistant", "all"]
 LongRowPolicy = Literal["truncate", "split", "drop", "error"]
+BadRowPolicy = Literal["error", "skip"]
 TextUnit = Literal["file", "paragraph", "line"]
 
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 
 
-def _one_or_many(value: object) -> object:
-    return [value] if isinstance(value, str | Path) else value
+def one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str | Path | dict) else value
 
 
 def _ratio(value: object) -> object:
     return value["ratio"] if isinstance(value, dict) and value.keys() == {"ratio"} else value
 
 
-Paths = Annotated[list[PathText], BeforeValidator(_one_or_many, json_schema_input_type=list[str] | str)]
+Paths = Annotated[list[PathText], BeforeValidator(one_or_many, json_schema_input_type=list[str] | str)]
 Weight = Annotated[
     float, Field(ge=0), BeforeValidator(_ratio, json_schema_input_type=float | dict[Literal["ratio"], float])
 ]
@@ -40,40 +44,45 @@ def _own_variables(variables: dict[str, Any]) -> dict[str, Any]:
 TemplateKwargs = Annotated[dict[str, Any], AfterValidator(_own_variables)]
 
 
-class Split(Model):
-    train: float | None = Field(None, ge=0, le=1)
-    """The share of rows to train on. If missing it is 0, or the rest when `validation` is a count."""
-    validation: float = Field(0, ge=0)
-    """The share of rows to hold out or, above 1, their number."""
-    group_by: str | None = None
-    """A column of the raw rows. Rows that agree in it stay on one side."""
+class ColumnTemplate(Model):
+    template: str = Field(min_length=1)
+    """Jinja that writes the cell from the row's others."""
 
-    @property
-    def trains(self) -> bool:
-        return self.validation > 1 if self.train is None else self.train > 0
 
-    @model_validator(mode="after")
-    def _adds_up(self) -> Self:
-        if self.validation > 1 and not float(self.validation).is_integer():
-            raise mistake("above 1 this is a number of rows, and must be whole.", "validation")
-        if self.validation <= 1 and (self.train or 0) + self.validation > 1 + 1e-9:
-            raise mistake(f"the shares {self.train} and {self.validation} sum to more than 1. Lower one.")
-        if not self.train and not self.validation:
-            raise mistake("this split uses no rows. Write, for example, {train: 0.95, validation: 0.05}.")
-        return self
+def _name_or_template(value: object, validate: Callable[[object], object]) -> object:
+    """Without this, each mistake would be reported once for either form."""
+    if isinstance(value, dict):
+        return ColumnTemplate.model_validate(value)
+    if not isinstance(value, str | int | float | ColumnTemplate) or isinstance(value, bool):
+        raise mistake('expected the name of a column, or {template: "..."}.')
+    if "{{" in str(value) and isinstance(value, str):
+        raise mistake('this looks like a template. Write it as {template: "..."}.')
+    return validate(value)
+
+
+Column = Annotated[str | ColumnTemplate, WrapValidator(_name_or_template)]
 
 
 class Columns(Model):
-    """The column that plays each role."""
+    """The column that plays each role, or a template that writes it."""
 
-    text: str | None = None
-    prompt: str | None = None
-    completion: str | None = None
-    system: str | None = None
-    user: str | None = None
-    assistant: str | None = None
-    messages: str | None = None
-    tools: str | None = None
+    text: Column | None = None
+    prompt: Column | None = None
+    completion: Column | None = None
+    system: Column | None = None
+    user: Column | None = None
+    assistant: Column | None = None
+    messages: Column | None = None
+    tools: Column | None = None
+
+    @property
+    def names(self) -> dict[str, str]:
+        """By role. A template's column has a name that no file is likely to use."""
+        return {role: given if isinstance(given, str) else f"<{role} template>" for role, given in self if given}
+
+    @property
+    def templates(self) -> dict[str, str]:
+        return {role: given.template for role, given in self if isinstance(given, ColumnTemplate)}
 
 
 class HandlerConfig(Model):
@@ -81,11 +90,6 @@ class HandlerConfig(Model):
     """A built-in or registered handler."""
     arguments: dict[str, Any] = {}
     """The handler's keywords, directly or under `fn_kwargs`, and `remove_columns`."""
-
-    @field_validator("arguments", mode="before")
-    @classmethod
-    def _may_be_blank(cls, value: object) -> object:
-        return {} if value is None else value
 
 
 class DataSetConfig(Model):
@@ -100,15 +104,19 @@ class DataSetConfig(Model):
     builder: str | None = None
     """The files' format, where their extension doesn't tell, or another builder of `load_dataset`."""
     subset: str | None = None
-    """The configuration of a dataset repository."""
+    """The configuration of a dataset repository, or the sheet of a workbook."""
     revision: str | None = None
     """The branch, tag or commit of a Hub dataset."""
     dataset_split_name: str = "train"
     """The split to read from a dataset repository, or from a folder whose files are named after splits."""
     load_kwargs: dict[str, Any] = {}
     """Further keywords for `load_dataset`, which then reads the dataset whatever its format."""
+    encoding: str | None = None
+    """That of the files with no BOM. By default UTF-8, or Windows-1252 where a file turns out to be that."""
     text_unit: TextUnit | None = None
     """What a row of a text file is. By default `line` for one `.txt` file, else `file`."""
+    filter: str | None = Field(None, min_length=1)
+    """A Jinja expression on the raw row. Rows that fail it are dropped and counted."""
     sampling: Weight | None = None
     """The dataset's weight in the mix, in `sampling_unit`, on any scale. 0 leaves it out of training."""
     max_rows: int | None = Field(None, ge=1)
@@ -121,7 +129,7 @@ class DataSetConfig(Model):
     """Held-out data that goes through the same handlers."""
     validation_split_name: str | None = None
     """The split to hold out: of `validation_paths` if given, else of `data_paths`."""
-    data_handlers: list[HandlerConfig] = []
+    data_handlers: Annotated[list[HandlerConfig], BeforeValidator(one_or_many)] = []
     """Run on each row, in order, before its shape is read."""
     shape: Shape | None = None
     """How a row becomes an example. By default it is detected from the columns."""
@@ -139,14 +147,29 @@ class DataSetConfig(Model):
     """Variables for the chat template, over those of `dataprocessor`."""
     on_long_row: LongRowPolicy | None = None
     """Instead of that of `dataprocessor`."""
+    on_bad_row: BadRowPolicy | None = None
+    """Instead of that of `dataprocessor`."""
 
     @property
     def trains(self) -> bool:
         return self.sampling != 0 and (self.split is None or self.split.trains)
 
+    def split_seed(self, usual: int) -> int:
+        return self.split.seed if self.split and self.split.seed is not None else usual
+
     @property
     def holds_out(self) -> bool:
         return bool(self.validation_paths or self.validation_split_name or (self.split and self.split.validation))
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str) -> str:
+        try:
+            "a".encode(name).decode(name, "replace")
+        except (LookupError, ValueError):
+            raise mistake(f"unknown encoding {name!r}. Name one such as utf-8, cp1252 or shift_jis.") from None
+        # With no BOM to say which end comes first, it is the one that Windows uses.
+        return re.sub(r"^(utf-(16|32))$", r"\1-le", codecs.lookup(name).name.removesuffix("-sig"))
 
     @model_validator(mode="after")
     def _one_measure(self) -> Self:
@@ -162,11 +185,15 @@ class DataSetConfig(Model):
 
     @model_validator(mode="after")
     def _markers_make_sense(self) -> Self:
-        if self.instruction_template and not self.response_template:
-            raise mistake("this only ends what `response_template` starts. Add that.", "instruction_template")
+        check_markers(self.response_template, self.instruction_template)
         if self.response_template and self.train_on != "assistant":
             raise mistake("`response_template` already says what is trained. Keep one of them.", "train_on")
         return self
+
+
+def check_markers(response: str | None, instruction: str | None) -> None:
+    if instruction and not response:
+        raise mistake("this only ends what `response_template` starts. Add that.", "instruction_template")
 
 
 def _name_from(paths: list[str] | None) -> str:

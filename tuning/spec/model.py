@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from functools import cache
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
@@ -12,7 +13,10 @@ from tuning.spec.document import Keys, Origin
 
 
 def _path_as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(path, str) and "\0" in path:
+        raise mistake("a path can't hold a NUL.")
+    return path
 
 
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
@@ -34,15 +38,29 @@ class Model(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, Mapping) else ():
+        """A key with no value is absent."""
+        if not isinstance(given, Mapping):
+            return given
+        for key in given:
             if key not in cls.model_fields:
                 raise mistake(cls._misplaced(key) or unknown("key", key, cls.model_fields), str(key))
-        return given
+        return {key: value for key, value in given.items() if value is not None}
 
     @classmethod
     def _misplaced(cls, key: object) -> str | None:
         homes = (model.home for model in Model.__subclasses__() if model.home and key in model.model_fields)
         return next((f"the key {key!r} belongs {home}. Move it there." for home in homes), None)
+
+
+@cache
+def text_keys() -> set[str]:
+    """The keys of all models whose values are text, or lists of it."""
+    fields = (entry for model in Model.__subclasses__() for entry in model.model_fields.items())
+    return {name for name, field in fields if _takes_text(field.annotation)}
+
+
+def _takes_text(annotation: Any) -> bool:
+    return annotation is str or (get_origin(annotation) is not dict and any(map(_takes_text, get_args(annotation))))
 
 
 def mistake(message: str, *keys: str | int) -> PydanticCustomError:

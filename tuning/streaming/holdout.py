@@ -2,19 +2,21 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tuning.errors import located
+from tuning.errors import TuningError, located
 from tuning.examples import Ints
 from tuning.handlers.pipeline import group_of
 from tuning.order.split import split_points
-from tuning.sources.chunk import Chunk, Place, Row
+from tuning.sources.chunk import BadRow, Chunk, Row
 from tuning.sources.dataset import Source
-from tuning.spec.dataset import Split
+from tuning.sources.places import Place
+from tuning.spec.split import Split
 from tuning.store import Storer
 from tuning.stored import Stored, joined_index
 from tuning.summary import empty_side
@@ -43,9 +45,9 @@ class Holdout:
 
 def find_holdout(source: Source, storer: Storer, seed: int) -> Holdout:
     config = source.dataset
-    split = config.split or Split(train=1)
+    split, seed = config.split or Split(train=1), config.split_seed(seed)
     train_share = (split.train or 1) if config.trains else 0
-    if split.validation <= 1:
+    if not split.counts_validation:
         return Holdout(seed, split.validation, train_share)
     chunks, count = first_rows(map(storer.store, source.chunks()), int(split.validation))
     return Holdout(seed, 0, train_share, np.unique(joined_index(chunks)["group"][:count]))
@@ -63,34 +65,40 @@ def first_rows(chunks: Iterable[Stored], limit: int) -> tuple[list[Stored], int]
 
 
 def held_chunks(source: Source, holdout: Holdout) -> Iterator[Chunk]:
-    """Only the held-out rows, in the order of the files. The others are parsed, but not tokenized."""
+    """Only the held-out rows, in the order of the files. The others are parsed, but not tokenized.
+
+    A row whose side can't be told is bad. It comes too, so that the handlers refuse or skip it.
+    """
     config, rows_read, found = source.dataset, 0, False
     group_by = config.split.group_by if config.split else None
     for chunk in source.chunks():
         rows = list(chunk.rows())
-        held = holdout.holds(np.array([_group(place, row, group_by) for place, row in rows], np.uint64))
-        rows_read += len(rows)
-        if held.any():
-            found, digest = True, xxhash.xxh3_128_hexdigest(chunk.digest().encode() + held.tobytes())
-            yield _Selection(list(itertools.compress(rows, held)), digest)
+        groups = [_group(row, group_by) for _, row in rows]
+        is_bad = np.array([group is None for group in groups], bool)
+        held = holdout.holds(np.array([group or 0 for group in groups], np.uint64)) & ~is_bad
+        rows_read, found, taken = rows_read + len(rows), found or bool(held.any()), held | is_bad
+        if taken.any():
+            digest = xxhash.xxh3_128_hexdigest(chunk.digest().encode() + taken.tobytes())
+            yield _Selection(list(itertools.compress(rows, taken)), digest)
     if not found:
         with located(f"dataset {config.name!r}"):
             raise empty_side("validation", f"its {rows_read:,} rows")
 
 
-def _group(place: Place, row: Row, group_by: str | None) -> int:
-    with located(place):
-        return group_of(row, group_by)
+def _group(row: Row | BadRow, group_by: str | None) -> int | None:
+    with suppress(TuningError):
+        return None if isinstance(row, BadRow) else group_of(row, group_by)
+    return None
 
 
 @dataclass(frozen=True)
 class _Selection:
-    selected: list[tuple[Place, Row]]
+    selected: list[tuple[Place, Row | BadRow]]
     content: str
     size = 0
 
     def digest(self) -> str:
         return self.content
 
-    def rows(self) -> Iterator[tuple[Place, Row]]:
+    def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
         return iter(self.selected)

@@ -1,6 +1,7 @@
 """A stream's tally, kept as its windows are used. It covers the first pass that this process reads."""
 
 from tuning.errors import TuningError
+from tuning.handlers.pipeline import BAD
 from tuning.log import log
 from tuning.spec.dataset import DataSetConfig
 from tuning.stored import Stored
@@ -29,6 +30,13 @@ class RunningTally:
                 f"dataset {self._config.name!r}: rows with `seq_lengths` follow rows without, so their documents would "
                 "see each other. Set `packing: true`."
             )
+
+    def count_rejects(self, chunks: list[Stored]) -> None:
+        """Those of validation data, which no window reads."""
+        if rejects := [reject for chunk in chunks for reject in chunk.rejects]:
+            self._tally.rejects.extend(rejects)
+            self._tally.counts["rows"] += len(rejects)
+            self._tally.dropped[BAD] += len(rejects)
 
     def count(self, run: Run) -> None:
         self.note(run.chunks)

@@ -24,7 +24,11 @@ from tuning.streaming.windows import Run, Stream, StreamedWindows
 from tuning.summary import empty_side, nothing_left
 from tuning.tally import Tally
 
-_ROW_KEYS = {"text_unit", "split", "max_rows", "data_handlers", "columns", "subset", "revision", "dataset_split_name"}
+# Not `on_bad_row`: to get past a bad row, a run may be resumed with `skip`.
+_ROW_KEYS = {
+    *("subset", "revision", "dataset_split_name", "encoding", "text_unit"),
+    *("filter", "data_handlers", "columns", "split", "max_rows"),
+}
 
 
 class Streamed:
@@ -58,6 +62,7 @@ class Streamed:
             own,
             [step.handler.source for step in recipe.steps],
             asdict(recipe.options),
+            recipe.text_field,
             recipe.on_long_row,
             recipe.encoder.date.isoformat(),
         ]
@@ -76,6 +81,7 @@ class Streamed:
         """The first held-out rows of its split, and the first of its own validation data."""
         chunks: list[Stored] = []
         numbers: list[int] = []
+        taken: list[Stored] = []
         for source, limit in self._held_out():
             taken, count = self._first_rows(source, limit, " of its validation data")
             start = sum(len(chunk.index) for chunk in chunks)
@@ -83,13 +89,16 @@ class Streamed:
         if not chunks:
             return None
         self._running.note(chunks)
+        if self._own_validation:  # It came last. The bad rows of the split are counted as the stream passes them.
+            self._running.count_rejects(taken)
         index = joined_index(chunks)
         log.info(f"{self.config.name}: evaluating on its first {index['rows'][numbers].sum():,} held-out rows")
         return Prepared(self.config, self.tally, Store.holding(chunks), index, {"validation": np.array(numbers)})
 
     def _held_out(self) -> Iterable[tuple[Iterable[Chunk], int]]:
-        if self.config.split and (share := self.config.split.validation):
-            yield held_chunks(self._source, self._stream.holdout), int(share) if share > 1 else EVALUATED_ROWS
+        if (split := self.config.split) and split.validation:
+            limit = int(split.validation) if split.counts_validation else EVALUATED_ROWS
+            yield held_chunks(self._source, self._stream.holdout), limit
         if self._own_validation:
             yield self._own_validation.chunks(), EVALUATED_ROWS
 

@@ -20,6 +20,7 @@ from tuning.log import log
 from tuning.processor import DataProcessor
 from tuning.trainer.batches import Batches
 from tuning.trainer.checkpoints import checkpoints, find_checkpoint, fitting
+from tuning.trainer.embeddings import with_added_tokens
 from tuning.trainer.epochs import DataEpochs
 from tuning.trainer.feed import Feed, needs_max_steps
 from tuning.trainer.options import check_data_options
@@ -45,9 +46,11 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
         self._eval_sums = LossSums()
         # SFTTrainer insists on datasets, though it is never asked to read them.
         self._placeholder = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+        args = _without_data_options(args, packing=data.packed and keywords.get("data_collator") is None)
+        model = with_added_tokens(model, args, data, keywords)
         super().__init__(
             model,
-            _without_data_options(args, packing=data.packed and keywords.get("data_collator") is None),
+            args,
             train_dataset=self._placeholder,
             eval_dataset=self._placeholder,
             **{

@@ -1,0 +1,105 @@
+"""The choice of a dataset's shape."""
+
+from collections.abc import Mapping
+
+from tuning.errors import TuningError, listed
+from tuning.handlers.cells import RenderedText, column, find_column
+from tuning.handlers.shapes import FORMS, Form, Layout, with_usual_names
+from tuning.sources.chunk import Row
+from tuning.spec.dataset import Columns, Shape
+
+
+def choose_layout(rows: list[Row], shape: Shape | None, given: Mapping[str, str], filter_: str | None = None) -> Layout:
+    """From a dataset's first rows, and its `shape`, `columns` and `filter` if it has them."""
+    names = column_names(rows)
+    named = {role: column(names, name) for role, name in given.items()}
+    if not shape and not named:
+        _refuse_what_needs_a_decision(rows, names, filter_)
+    if not named and shape in (None, "text") and "input_ids" not in names:
+        named = _rendered_text(rows)
+    if layout := _first_fit(shape, named, names) or (
+        len(names) == 1 and _first_fit(shape, {"text": names[0]} | named, names)
+    ):
+        return layout
+    raise TuningError(_no_fit(shape, named, names))
+
+
+def confirm_layout(layout: Layout, rows: list[Row], filter_: str | None) -> None:
+    """A detected layout is chosen on the first rows. Later ones must not call for another, or for a decision."""
+    names = column_names(rows)
+    _refuse_what_needs_a_decision(rows, names, filter_)
+    found = None if _rendered_text(rows) else _first_fit(None, {}, names)
+    if found and found.form_index < layout.form_index:
+        raise TuningError(
+            f"rows with {listed(found.columns.values())} follow rows with only {listed(layout.columns.values())}. "
+            "Make them two datasets, or set `shape` to ignore the other columns."
+        )
+
+
+def is_chat(rows: list[Row]) -> bool:
+    return _first_fit("chat", {}, column_names(rows)) is not None
+
+
+def column_names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def _first_fit(shape: Shape | None, named: Mapping[str, str], names: list[str]) -> Layout | None:
+    for index, form in enumerate(FORMS):
+        columns = with_usual_names(named, form.required, names)
+        if shape in (None, form.shape) and form.required.keys() <= columns.keys() <= {*form.required, *form.optional}:
+            return Layout(index, columns, list(named))
+    return None
+
+
+def _rendered_text(rows: list[Row]) -> dict[str, str]:
+    """The column that a template handler wrote last, unless several were written that make a shape together."""
+    written = [name for name, value in rows[0].items() if isinstance(value, RenderedText)]
+    layout = _first_fit(None, {}, written)
+    return {} if not written or (layout and len(layout.columns) > 1) else {"text": written[-1]}
+
+
+def _refuse_what_needs_a_decision(rows: list[Row], names: list[str], filter_: str | None) -> None:
+    if "input_ids" in names or _rendered_text(rows):
+        return
+    label, image = find_column(names, "label"), find_column(names, "image", "images")
+    preference = f"the columns {listed(names)} look like preference data, which holds replies that must not be trained."
+    if find_column(names, "chosen") and find_column(names, "rejected") and not (filter_ and _has_replies(names)):
+        raise TuningError(
+            f"{preference} Say what to train, as in `columns: {{prompt: prompt, completion: chosen}}` or "
+            "`columns: {messages: chosen}`."
+        )
+    # A filter on another column says nothing of the labels.
+    is_undecided = label and "label" not in (filter_ or "").lower() and _has_replies(names)
+    if is_undecided and any(str(row.get(label or "")).strip().lower() == "false" for row in rows):
+        raise TuningError(f"{preference} To keep only the good ones, add `filter: {label}`. To train all, set `shape`.")
+    if image and any(row.get(image) for row in rows):
+        raise TuningError(
+            f"the column {image!r} holds images, which aren't supported. To train the text alone, set `shape`."
+        )
+
+
+def _has_replies(names: list[str]) -> bool:
+    layout = _first_fit(None, {}, names)
+    return layout is not None and layout.form.shape != "text"
+
+
+def _no_fit(shape: Shape | None, named: Mapping[str, str], names: list[str]) -> str:
+    problem = f"the shape {shape} doesn't fit" if shape else "no shape fits"
+    roles = f", with the roles {listed(named)} given" if named else ""
+    lines = [
+        _columns_line(form, names)
+        for form in FORMS
+        if shape in (None, form.shape) and form.required.keys() <= Columns.model_fields.keys()
+    ]
+    remedy = (
+        f"Add to the dataset's config a line such as {' or '.join(dict.fromkeys(lines))}."
+        if lines
+        else "It needs `input_ids`."
+    )
+    return f"{problem} the columns {listed(names)}{roles}. {remedy}"
+
+
+def _columns_line(form: Form, names: list[str]) -> str:
+    examples = [*(name if str(name).isidentifier() else repr(name) for name in names), "COLUMN", "COLUMN"]
+    return f"`columns: {{{', '.join(f'{role}: {name}' for role, name in zip(form.required, examples, strict=False))}}}`"

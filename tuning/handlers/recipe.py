@@ -1,0 +1,72 @@
+"""All that the per-chunk function is told, and the layout that follows from it."""
+
+from dataclasses import asdict, dataclass
+
+from tuning.errors import TuningError
+from tuning.handlers.cells import find_column
+from tuning.handlers.code import value_digest
+from tuning.handlers.context import Options
+from tuning.handlers.detection import choose_layout, column_names, confirm_layout, is_chat
+from tuning.handlers.encoder import Encoder
+from tuning.handlers.shapes import Layout
+from tuning.handlers.steps import Step
+from tuning.sources.chunk import Row
+from tuning.spec.dataset import BadRowPolicy, LongRowPolicy, Shape
+
+
+@dataclass(frozen=True)
+class Recipe:
+    encoder: Encoder
+    steps: list[Step]
+    shape: Shape | None
+    columns: dict[str, str]
+    filter: str | None
+    text_field: str | None
+    """Set for all datasets, so it need not suit this one."""
+    shares_markers: bool
+    """Whether the same goes for the markers in `options`."""
+    group_by: str | None
+    options: Options
+    max_seq_length: int
+    on_long_row: LongRowPolicy | None
+    on_bad_row: BadRowPolicy
+
+    def describe(self) -> list[object]:
+        parts = {"encoder": self.encoder.digest, "steps": [step.digest for step in self.steps]}
+        return list((vars(self) | parts | {"options": value_digest(asdict(self.options))}).values())
+
+    @property
+    def has_handlers(self) -> bool:
+        return any(step.is_listed for step in self.steps)
+
+    def layout_of(self, rows: list[Row], earlier: Layout | None) -> Layout:
+        """`rows` have been through the steps."""
+        if earlier and not self.shape and not (self.columns or (self.text_field and earlier.given)):
+            confirm_layout(earlier, rows, self.filter)
+        layout = earlier or choose_layout(rows, self.shape, self.columns or self._text_column(rows), self.filter)
+        self._refuse_idle_options(layout.form.shape)
+        return layout
+
+    def _text_column(self, rows: list[Row]) -> dict[str, str]:
+        """For chats, fms-hf-tuning's users name the column that it would render them into."""
+        if not self.text_field or self.shape not in (None, "text"):
+            return {}
+        names = column_names(rows)
+        is_tokenized = self.has_handlers and "input_ids" in names
+        is_rendered = is_chat(rows) and not find_column(names, self.text_field)
+        return {} if is_tokenized or is_rendered else {"text": self.text_field}
+
+    def _refuse_idle_options(self, shape: Shape) -> None:
+        """After handlers there is no telling, since they may have used them."""
+        options = self.options
+        idle = {
+            "response_template": options.response_template and not self.shares_markers and shape != "text",
+            "system_prompt": options.system_prompt and shape in ("text", "pretokenized", "input-output"),
+            "train_on": options.train_on != "assistant" and shape == "pretokenized",
+        }
+        for key in (key for key, is_idle in idle.items() if is_idle and not self.has_handlers):
+            raise TuningError(f"`{key}` has no effect on the shape {shape}. Remove it, or set `shape` or `columns`.")
+
+    def reads_markers(self, layout: Layout) -> bool:
+        by_handler = any(step.name == "tokenize" for step in self.steps)
+        return bool(self.options.response_template) and (layout.form.shape == "text" or by_handler)

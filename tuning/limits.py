@@ -1,0 +1,14 @@
+"""The sizes past which input is refused, so that no file can exhaust the memory or the stack."""
+
+from tuning.errors import Unskippable
+
+CONFIG_BYTES = 1 << 20
+CONFIG_NODES = 100_000
+ROW_BYTES = 64 << 20
+DEPTH = 100
+
+TOO_DEEP = f"it is nested deeper than the limit of {DEPTH} levels"
+
+
+def row_too_large(place: object, remedy: str = "Split or remove it.") -> Unskippable:
+    return Unskippable(f"{place}: the row is larger than the limit of {ROW_BYTES >> 20} MiB. {remedy}")

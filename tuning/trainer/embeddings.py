@@ -1,0 +1,60 @@
+"""Give a model rows for the tokens of `add_special_tokens`, and have an adapter train them."""
+
+import copy
+from typing import Any
+
+from peft import PeftModel
+from transformers import set_seed
+from trl import SFTConfig
+from trl.trainer.utils import create_model_from_path
+
+from tuning.errors import TuningError
+from tuning.log import log
+from tuning.processor import DataProcessor
+
+
+def with_added_tokens(model: Any, args: SFTConfig, data: DataProcessor, keywords: dict[str, Any]) -> Any:
+    """The model to hand to SFTTrainer. It changes `args` and `keywords` to suit.
+
+    SFTTrainer loads a model and wraps it in its adapter in one go, and the embeddings must grow in between.
+    """
+    if not data.settings.add_special_tokens:
+        return model
+    set_seed(args.seed)  # The new rows are random.
+    if isinstance(model, str):
+        model = _loaded(model, args, keywords.pop("quantization_config", None))
+    size = data.encoder.vocabulary_size
+    if size > model.config.get_text_config().vocab_size:
+        if isinstance(model, PeftModel):
+            raise TuningError(
+                "`add_special_tokens` can't resize a model inside its adapter. Pass `peft_config` instead."
+            )
+        model.resize_token_embeddings(size)
+        log.info(f"resized the model's embeddings to {size:,} tokens")
+    if keywords.get("peft_config"):
+        keywords["peft_config"] = _training_embeddings(keywords["peft_config"], model)
+    return model
+
+
+def _loaded(name: str, args: SFTConfig, quantization: Any) -> Any:
+    options = {"trust_remote_code": args.trust_remote_code, **dict(args.model_init_kwargs or {})}
+    if quantization:
+        options["quantization_config"] = quantization
+    if args.world_size > 1:
+        options["device_map"] = None
+    args.model_init_kwargs = None
+    return create_model_from_path(name, **options)
+
+
+def _training_embeddings(config: Any, model: Any) -> Any:
+    """Or the new rows would stay random. PEFT can train single rows, but TRL's loss can't read such a head."""
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in layers]
+    if getattr(config, "trainable_token_indices", None) or set(names) & set(config.modules_to_save or ()):
+        return config
+    log.info(f"the adapter trains {' and '.join(names)} whole, for the added tokens")
+    changed = copy.deepcopy(config)
+    changed.modules_to_save = [*(config.modules_to_save or ()), *names]
+    if hasattr(config, "ensure_weight_tying"):
+        changed.ensure_weight_tying = layers[0].weight is layers[1].weight
+    return changed
