@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import chat, exported, flat, numbered, numbers, write, write_jsonl
+from tests.support import chat, exported, flat, numbered, numbers, placed, write, write_jsonl
 from tuning import TuningError, handler
 
 GOOD = [json.dumps({"text": str(number)}).encode() for number in range(11, 16)]
@@ -15,6 +15,7 @@ WITH_THIRD_BAD = {
     "array.json": b"[" + b",\n".join([*GOOD[:2], b"13", *GOOD[3:]]) + b"]",
     "wide.csv": b"text,id\n11,a\n13,b,c\n12,d\n14,e\n15,f\n",
     "quote.csv": b'text,id\n11,a\n"13,b\n12,d\n14,e\n15,f\n',
+    "lines.csv": b'text,id\n11,a\n"13 "x" 13\n13,13\n13",b\n12,d\n14,e\n15,f\n',
     "damaged.txt": b"11\n12\n1\xff3\n14\n15\n",
 }
 
@@ -123,3 +124,11 @@ def test_no_control_character_of_a_row_or_a_name_reaches_the_terminal(quick, cap
     for text in (str(caught.value), "".join(record.getMessage() for record in caplog.records)):
         assert r"\x1b]0;title\x07[bold]" in text
         assert text.isprintable()
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r\r\n"])
+def test_lines_are_counted_alike_in_every_chunk(monkeypatch, end):
+    monkeypatch.setattr("tuning.sources.places._STRIDE", 7)
+    monkeypatch.setattr("tuning.sources.chunk.CHUNK_BYTES", 10)
+    places = [place for place, _ in placed(write("a.txt", f"word{end}" * 30))]
+    assert places == [f"a.txt, line {1 + number * len(end.splitlines())}" for number in range(30)]

@@ -35,7 +35,8 @@ class located:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, TuningError) and self._place:
-            raise type(error)(f"{self._place}: {error}") from error.__cause__
+            kind = Unskippable if isinstance(error, Unskippable) else TuningError
+            raise kind(f"{self._place}: {error}") from error.__cause__
 
 
 @contextmanager

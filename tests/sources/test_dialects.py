@@ -129,6 +129,8 @@ def test_typed_files_give_their_rows_wherever_chunks_end(monkeypatch, seed):
         "# one\n# two\n# three\nquestion\tanswer\na\tb\nc\td",
         '"sep=;"\nquestion;answer\na;b\nc;d\n',
         'question, answer\na, "b"\nc, d\n',
+        '\ufeff#TYPE X\n"question","answer"\n"a","b"\n\ufeff#TYPE X\n\ufeff"Question","Answer"\n"c","d"\n',
+        "Exported:,June\nquestion,answer\na,b\nExported:,June\nc,d\n",
         "question,answer,\na,b\nc,d,\n",
         "question,answer\na,b,\nc,d,\n",
         ",question,answer,,\n,a,b,,\n,,,,\n,c,d,,\n",
@@ -146,6 +148,19 @@ def test_tables_as_other_programs_write_them(text):
         ("who,said\nuser,answer\nbot,b\n", [{"who": "user", "said": "answer"}, {"who": "bot", "said": "b"}]),
         ('a\tb\n"Hi" he said\t5"\n"x\ty\n', [{"a": '"Hi" he said', "b": '5"'}, {"a": '"x', "b": "y"}]),
         ('a,b\n"one\r\ntwo", x \n3,4\n', [{"a": "one\r\ntwo", "b": " x "}, {"a": "3", "b": "4"}]),
+        ('a, b\n1, "x,\ny"\n2, z\n', [{"a": "1", "b": "x,\ny"}, {"a": "2", "b": "z"}]),
+        ("said\nWell then, it is $1,000\nSo, go\n", [{"said": "Well then, it is $1,000"}, {"said": "So, go"}]),
+        *[(f'""{sep}"text"\n0{sep}a b\n', [{"column 1": "0", "text": "a b"}]) for sep in ",\t"],
+        ("text,role,type\nhi,user,question\n\n", [{"text": "hi", "role": "user", "type": "question"}]),
+        (
+            "Who said it,type\nuser,answer\nuser,text\n",
+            [{"Who said it": "user", "type": one} for one in ("answer", "text")],
+        ),
+        ('#TYPE X\n"Body"\n"a"\n', [{"Body": "a"}]),
+        ('a,b\r\r\n1,"x\r\ny"\r\r\n', [{"a": "1", "b": "x\ny"}]),
+        ('a,b\n1,"say \\"hi\\"\nWell, ok"\n2,"\\"\n', [{"a": "1", "b": 'say "hi"\nWell, ok'}, {"a": "2", "b": "\\"}]),
+        ('a\tb\n1\t"x\n2\ty\n3\t5"\n', [{"a": "1", "b": '"x'}, {"a": "2", "b": "y"}, {"a": "3", "b": '5"'}]),
+        ('a\tb\n1\t"x"\n2\ta "y" b\n', [{"a": "1", "b": '"x"'}, {"a": "2", "b": 'a "y" b'}]),
         ("word\ntext\nmore\n", [{"word": "text"}, {"word": "more"}]),
     ],
 )
@@ -192,3 +207,9 @@ def test_the_sheet_is_the_one_with_a_table_or_the_one_named(caplog):
         read("b.csv")
     with pytest.raises(TuningError, match="unknown sheet 'Jun'"):
         read("b.csv", subset="Jun")
+
+
+def test_a_formula_with_no_result_is_null_and_a_repeated_header_no_row(caplog):
+    path = workbook("a.xlsx", Data=[["a", "b"], ["x", "y"], ["a", "b"], ["=A2", None]])
+    assert read(path) == [{"a": "x", "b": "y"}, {"a": None, "b": ""}]
+    assert "formulas with no saved result" in caplog.text

@@ -201,9 +201,9 @@ def test_an_edit_that_keeps_a_files_size_and_time_is_seen():
     ("name", "content", "message"),
     [
         ("a.jsonl", "", "a.jsonl is empty"),
-        ("a.jsonl", "\n \n", "a.jsonl, line 1: the file is empty"),
-        ("a.json", "[ ]", "a.json, line 1: the file is empty"),
-        ("a.csv", "a,b\n", "a.csv, line 1: the file is empty"),
+        ("a.jsonl", "\n \n", "a.jsonl is empty"),
+        ("a.json", "[ ]", "a.json is empty"),
+        ("a.csv", "a,b\n", "a.csv is empty"),
         ("a.txt", "", "a.txt is empty"),
         ("a.parquet", "", "a.parquet is empty"),
         ("a.parquet", "not parquet", "can't read a.parquet"),
@@ -220,12 +220,15 @@ def test_an_edit_that_keeps_a_files_size_and_time_is_seen():
         ("a.csv", "a,b\n1,é\n2,x".encode() + b"\xe9\n", "a.csv, line 3: the byte 0xe9"),
         ("a.csv", "a,b\n1,Привет мир\n".encode("cp1251"), "a.csv, line 2: .*name the file's `encoding`"),
         ("a.csv", "a,b\n1,2\n3,\0\0\n", "a.csv, line 3: it holds a NUL"),
-        ("a.csv", "text\nHello, world\nBye, now\n", "a.csv, line 2: 2 cells, but the header has 1"),
+        ("a.csv", "text\nHello,1\nBye,0\n", "a.csv, line 2: 2 cells, but the header has 1"),
         ("a.csv", "question,answer\n1,a,b\n2,c,d\n", "a.csv, line 2: 3 cells, but the header has 2"),
         ("a.csv", "a,b\n1,2\nHello, world,\n3,4\n", "a.csv, line 3: 3 cells"),
         ("a.csv", "It was a dark and stormy night\nSo it goes\n", "a.csv, line 1: .* looks like a row"),
         ("a.json", '{"train": [{"a": 1}], "test": [{"a": 2}]}', "both 'train', 'test' hold rows"),
         ("a.jsonl", '{"a": ' + "[" * 100 + "]" * 100 + "}", "a.jsonl, line 1: .*limit of 100 levels"),
+        ("a.json", '{"question": {"0": "a"}, "answer": {"0": "b"}}', "holds columns, not rows.*orient='records'"),
+        ("a.jsonl", '{"meta": [{"a": 1}], "te\n{"text": "b"}\n', "a.jsonl, line 1: not valid JSON.*remove the row"),
+        ("a.csv", "a,b\n1,2\nb,a\n3,4\n", "a.csv, line 3: the header comes again, in another order"),
         ("a.json", "[" * 100_000, "a.json, line 1: .*limit of 100 levels"),
         *[(name, LFS_POINTER, f"{name} is a Git LFS pointer") for name in ("a.jsonl", "a.parquet", "a.md", "a.csv.gz")],
         ("a.csv", "<!DOCTYPE html>\n<html>", "a.csv is a web page"),
@@ -271,10 +274,10 @@ def test_keys_for_repositories_are_refused_on_plain_files():
 @pytest.mark.parametrize("size", [1, 2, 7, 11, 12, 13, 50])
 def test_parts_read_in_any_order_give_each_line_once_with_its_number(monkeypatch, size):
     monkeypatch.setattr(chunk, "CHUNK_BYTES", size)
-    lines = ["\ufeffone", "", "é" * 20, "\ufeffkept", "two\r", "x", "", "last"]
+    lines = ["\ufeffone", "", "é" * 20, "\ufeffjoined", "two\r", "x", "", "last"]
     source, _ = find_sources(DataSetConfig(data_paths=[write("a.txt", "\n".join(lines))]))
     pieces = [[(str(p), row["text"]) for c in part.chunks() for p, row in c.rows()] for part in source.parts[::-1]]
-    texts = {1: "one", 3: "é" * 20, 4: "\ufeffkept", 5: "two", 6: "x", 8: "last"}
+    texts = {1: "one", 3: "é" * 20, 4: "joined", 5: "two", 6: "x", 8: "last"}
     assert [row for piece in pieces[::-1] for row in piece] == [(f"a.txt, line {n}", text) for n, text in texts.items()]
     assert len(pieces) > 1
 
@@ -288,11 +291,10 @@ def test_a_compressed_file_that_was_cut_short_is_an_error(name):
 
 def test_a_folder_of_data_skips_what_is_no_data_and_says_which(caplog):
     write_jsonl("d/a.jsonl", [{"a": 1}])
-    for name in ("~$a.xlsx", "README_zh.md", "a.jsonl.lock", ".git/b.jsonl"):
+    for name in ("~$a.xlsx", "README_zh.md", "a.jsonl.lock", ".git/b.jsonl", "_temporary/0/a.jsonl"):
         write(f"d/{name}", "junk")
-    write("d/part-1.jsonl", "")
     assert read("d") == read("d", builder="json") == [{"a": 1}]
-    assert "not 'README_zh.md', 'a.jsonl.lock', 'part-1.jsonl', '~$a.xlsx', '.git'" in caplog.text
+    assert "not 'README_zh.md', '_temporary', 'a.jsonl.lock', '~$a.xlsx', '.git'" in caplog.text
 
 
 def test_a_folder_of_save_to_disk_gives_its_rows_once():
@@ -305,11 +307,41 @@ def test_a_folder_of_save_to_disk_gives_its_rows_once():
     assert read("all", dataset_split_name="extra") == splits["extra"].to_list()
 
 
-def test_a_glob_that_takes_a_test_file_says_so(caplog):
-    for name in ("train", "test"):
-        write_jsonl(f"d/{name}.jsonl", [{"a": name}])
-    assert len(read("d/*.jsonl")) == 2
-    assert "named as a test split, which are trained" in caplog.text
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        *[("wiki.train.txt", "wiki.test.txt"), ("train_data.txt", "test_data.txt"), ("trainset.csv", "testset.csv")],
+        *[("train/dev-tools.csv", "test/train-times.csv"), ("train.csv", "evaluation.csv")],
+        *[("training_data/train.csv", "training_data/test.csv"), ("train_test/a-train.csv", "train_test/a-test.csv")],
+    ],
+)
+def test_test_files_are_held_out_of_a_folder_and_warned_of_in_a_glob(caplog, train, test):
+    for name, text in ((train, "one"), (test, "two")):
+        write(f"d/{name}", "text\n" * name.endswith(".csv") + text)
+    assert (read("d"), read("d", side=1)) == ([{"text": "one"}], [{"text": "two"}])
+    assert "WARNING" not in caplog.text
+    assert len(read("d/**")) == 2
+    assert "named as a test split, which is trained" in caplog.text
+
+
+def test_parts_with_no_rows_are_left_out_with_a_warning(caplog):
+    pq.write_table(pa.table({"a": pa.array([], pa.string())}), "0.parquet")
+    empty = ["0.parquet", write("1.json.gz", gzip.compress(b"")), write("2.csv", "a,b\n"), write("3.md", "\n")]
+    assert read(*empty, write_jsonl("4.jsonl", ROWS)) == ROWS
+    assert [name for name in empty if f"{name} holds no rows, and is left out" not in caplog.text] == []
+
+
+@pytest.mark.parametrize(
+    ("document", "keys"),
+    [
+        ({"data": [{"content": "a"}]}, {}),
+        ({"data": [{"q": "a"}]}, {"columns": {"text": {"template": "Look at the data: {{ q }}"}}}),
+        ({"conversations": [{"messages": []}]}, {}),
+        ({"about": "x" * 70_000, "documents": [{"text": "a"}]}, {}),
+    ],
+)
+def test_wrappers_of_any_name(document, keys):
+    assert read(write("a.json", json.dumps(document)), **keys) == list(document.values())[-1]
 
 
 @pytest.mark.parametrize("folder", ["my data", "set [v2]", "данные 数据", "a{b}(c)%20#1"])
@@ -341,7 +373,8 @@ def test_text_that_looks_like_data_is_text_when_told():
 
 
 @pytest.mark.parametrize(
-    "row", [{"messages": [{"a": 1}]}, {"dialog": [{"role": "user"}]}, {"links": [{"text": "x"}], "question": "q"}]
+    "row",
+    [{"messages": [{"a": 1}]}, {"dialog": [{"role": "user"}]}, {"links": [{"text": "x" * 70_000}], "question": "q"}],
 )
 def test_a_single_row_is_not_taken_for_a_wrapper(row):
     assert read(write_jsonl("a.json", [row])) == [row]

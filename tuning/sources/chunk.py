@@ -62,5 +62,7 @@ def grouped(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[t
         yield group, size
 
 
-def empty_file(path: object) -> TuningError:
-    return TuningError(f"{path} is empty: it holds no rows. Remove it, or leave it out of the paths.")
+class EmptyFile(TuningError):
+    def __init__(self, file: object) -> None:
+        super().__init__(f"{file} is empty: it holds no rows. Remove it, or leave it out of the paths.")
+        self.file = file

@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ import xxhash
 from tuning.errors import TuningError, file_errors
 from tuning.files import as_path, is_remote, open_binary, size_of
 from tuning.log import log
-from tuning.sources.chunk import Chunk, Part
+from tuning.sources.chunk import Chunk, EmptyFile, Part
 from tuning.sources.folders import visible_files
 from tuning.sources.formats import Announcer, Sniffer, TypedFile, named_format
 from tuning.sources.headers import KnownColumns
@@ -94,7 +95,13 @@ class Source:
     def _sniffed(self) -> list[TextFile | TypedFile]:
         dataset = self.dataset
         with ThreadPoolExecutor(_REQUESTS) as threads:
-            files = list((threads.map if any(map(is_remote, self.files)) else map)(self._sniffer, self.files))
+            found = list((threads.map if any(map(is_remote, self.files)) else map)(self._sniff, self.files))
+        empty = [file for file in found if isinstance(file, EmptyFile)]
+        if empty and len(empty) == len(found):
+            raise empty[0]
+        for error in empty:
+            self._sniffer.announce("empty", f"{error.file} holds no rows, and is left out", logging.WARNING)
+        files = [file for file in found if not isinstance(file, EmptyFile)]
         if not dataset.text_unit and any(isinstance(getattr(file, "form", None), PlainText) for file in files):
             choices = "`text_unit` may be file, paragraph or line"
             log.info(f"{dataset.name}: each {self._sniffer.unit} of text is a row. {choices}")
@@ -105,6 +112,15 @@ class Source:
                 "`subset` is for dataset repositories and workbooks, and these are plain files. Remove it."
             )
         return files
+
+    def _sniff(self, path: Path) -> TextFile | TypedFile | EmptyFile:
+        try:
+            file = self._sniffer(path)
+            if isinstance(file, TypedFile) and file.format == "parquet":
+                next(parquet_parts(path))
+        except EmptyFile as error:
+            return error
+        return file
 
     def _typed(self, file: TypedFile) -> list[Part]:
         if file.format == "xlsx":

@@ -28,12 +28,12 @@ class Excerpt:
         return Place(self.file, "line", line, self.offset)
 
     def lines(self) -> Iterator[str]:
-        """Each with its own line end."""
+        """Each with its own line end. Any may start with a BOM, where files were joined."""
         with self.open() as text:
             for number, line in enumerate(iter(partial(text.readline, ROW_BYTES + 3), ""), 1):
                 if 4 * len(line) > ROW_BYTES and byte_length(line.rstrip("\r\n")) > ROW_BYTES:
                     raise row_too_large(self.place(number))
-                yield self.encoding.mended(line.removeprefix(BOM) if number == 1 and not self.offset else line)
+                yield self.encoding.mended(line.removeprefix(BOM) or "\n")
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:

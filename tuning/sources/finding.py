@@ -1,5 +1,6 @@
 """From a dataset's keys to the source of its rows, and to that of its own validation data."""
 
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,8 +8,9 @@ from tuning.errors import TuningError, file_errors
 from tuning.files import as_path, identity, is_url, kind_of, matching
 from tuning.log import log
 from tuning.sources.dataset import Source
-from tuning.sources.folders import has_both_splits, has_test_split, in_folder, is_lock
+from tuning.sources.folders import has_test_split, in_folder, is_lock
 from tuning.sources.paths import is_repository
+from tuning.sources.split_names import others_than_train
 from tuning.spec.dataset import DataSetConfig
 
 
@@ -26,9 +28,19 @@ def find_sources(dataset: DataSetConfig, streaming: bool = False) -> tuple[Sourc
         raise TuningError("its validation data is all of its data. Name other data, or hold out a part with `split`.")
     if len(files) + len(repositories) < len(main.files) + len(main.repositories):
         log.info(f"{dataset.name}: `data_paths` matches its validation data too, which is left out of training")
-    if dataset.trains and has_both_splits([Path(file.name) for file in files]):
-        log.warning(f"{dataset.name}: its paths match files named as a test split, which are trained with the others")
+    if dataset.trains and (others := others_than_train(_relative(files))):
+        first, split = next(iter(others.items()))
+        log.warning(
+            f"{dataset.name}: its paths match {first}, named as a {split} split, which is trained with the others"
+        )
     return Source(dataset, main.split, repositories, files, streaming), replace(held, streaming=streaming)
+
+
+def _relative(files: list[Path]) -> list[Path]:
+    """Without the folders that they all share."""
+    levels = zip(*(file.parent.parts for file in files), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [Path(*file.parts[shared:]) for file in files]
 
 
 def _validation(dataset: DataSetConfig) -> Source:

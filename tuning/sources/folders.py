@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tuning.errors import TuningError, listed, unknown
-from tuning.files import children, identity, kind_of, retried, size_of
+from tuning.files import children, identity, kind_of, retried
 from tuning.log import log
-from tuning.sources.paths import FORMATS, decompressed_name, extension
+from tuning.sources.paths import FORMATS, extension
+from tuning.sources.split_names import others_than_train, splits_of
 from tuning.spec.dataset import DataSetConfig
 
 _LOCK = re.compile(r"~\$.*|.*\.lock")
 _NOT_DATA = re.compile(
-    r"readme([._-][a-z]{2}([_-][a-z]+)?)?(\.\w+)?|licen[cs]e(\.\w+)?|dataset_(info|infos|dict)\.json|state\.json",
+    r"readme([._-][a-z]{2}([_-][a-z]+)?)?(\.\w+)?|licen[cs]e(\.\w+)?|dataset_(info|infos|dict)\.json|state\.json|_SUCCESS",
     re.IGNORECASE,
 )
-_SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
+_BOOKKEEPING = ("__MACOSX", "_temporary", "_delta_log", "_spark_metadata")
 _LISTED = 5
 
 
@@ -39,12 +40,7 @@ def has_test_split(folder: Path, dataset: DataSetConfig) -> bool:
     if splits := _read_saved(folder / "dataset_dict.json", "splits"):
         return "test" in splits
     _, data = _listing(folder, dataset)
-    return has_both_splits(data)
-
-
-def has_both_splits(files: list[Path]) -> bool:
-    tests = (file for file in files if _named(file, "test") and not _named(file, "train"))
-    return any(_named(file, "train") for file in files) and any(tests)
+    return "test" in others_than_train(data).values()
 
 
 def is_lock(file: Path) -> bool:
@@ -67,13 +63,13 @@ def _entries(folder: Path, visited: set[str]) -> Iterator[Path]:
 
 
 def _is_hidden(path: Path) -> bool:
-    return path.name.startswith(".") or path.name == "__MACOSX"
+    return path.name.startswith(".") or path.name in _BOOKKEEPING
 
 
 def _listing(folder: Path, dataset: DataSetConfig) -> tuple[list[Path], list[Path]]:
     """All that it holds, and the data among that, relative to it."""
-    entries = {Path(*path.parts[len(folder.parts) :]): path for path in _entries(folder, set())}
-    return list(entries), [name for name, path in entries.items() if _is_data(name, dataset) and size_of(path)]
+    entries = [Path(*path.parts[len(folder.parts) :]) for path in _entries(folder, set())]
+    return entries, [name for name in entries if _is_data(name, dataset)]
 
 
 def _is_data(file: Path, dataset: DataSetConfig) -> bool:
@@ -103,21 +99,10 @@ def _read_saved(path: Path, key: str) -> list[str]:
 
 
 def _of_split(folder: Path, files: list[Path], split: str) -> list[Path]:
-    """Names mean splits only beside a file or folder that is named `train`: `test-plan.md` is just a document."""
-    has_train = any(_named(file, "train") for file in files)
     if split == "train":
-        others = {file for file in files if not _named(file, "train") and any(_named(file, name) for name in _SPLITS)}
-        return [file for file in files if file not in others] if has_train else files
-    if chosen := [file for file in files if _named(file, split) and not _named(file, "train")]:
+        others = others_than_train(files)
+        return [file for file in files if file not in others]
+    splits = splits_of(files, split)
+    if chosen := [file for file in files if splits.get(file) == split]:
         return chosen
-    present = [name for name in _SPLITS if any(_named(file, name) for file in files)]
-    raise TuningError(f"{folder}: {unknown('split', split, present)}")
-
-
-def _named(file: Path, split: str) -> bool:
-    """Whether `split` names the file or a folder above it, alone or with shard numbers."""
-    name = _SPLITS.get(split, re.escape(split))
-    # The title of a document, such as `train-tickets.md`, says nothing of splits. In a data file's name any word may.
-    is_document = FORMATS.get(extension(file)) == "text"
-    pattern = rf"({name})([\W_]*\d.*)?" if is_document else rf"(.*[\W_])?({name})([\W_\d].*)?"
-    return any(re.fullmatch(pattern, part, re.IGNORECASE) for part in decompressed_name(file).with_suffix("").parts)
+    raise TuningError(f"{folder}: {unknown('split', split, dict.fromkeys(splits.values()))}")

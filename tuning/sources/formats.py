@@ -1,5 +1,6 @@
 """What a file is, and how it is written, from its first bytes. Its name counts only where they leave it open."""
 
+import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,19 +9,21 @@ from pathlib import Path
 from tuning.errors import TuningError, file_errors
 from tuning.files import size_of
 from tuning.log import log
-from tuning.sources.chunk import empty_file
+from tuning.sources.chunk import EmptyFile
 from tuning.sources.compression import decompressed
+from tuning.sources.dialects import find_table
 from tuning.sources.encoding import KEEP_DAMAGE, Encoding
-from tuning.sources.excerpts import BOM
+from tuning.sources.excerpts import BOM, Excerpt
 from tuning.sources.headers import KnownColumns
-from tuning.sources.json_files import json_form, starts_with_row
+from tuning.sources.json_files import JsonDocument, is_undecided, json_form, starts_with_row
 from tuning.sources.parsed import Form, TextFile
 from tuning.sources.paths import FORMATS, extension
-from tuning.sources.tables import Sample, Table
+from tuning.sources.tables import Table
 from tuning.sources.text_files import PlainText
 from tuning.spec.dataset import DataSetConfig, TextUnit
 
 _HEAD_BYTES = 1 << 16
+_LONG_HEAD_BYTES = 4 << 20
 _BINARY = {rb"PAR1\x15": "parquet", rb"ARROW1\0|\xff{4}...\0\x10\0\0\0": "arrow", rb"PK\x03\x04": "xlsx"}
 _NOT_THE_DATA = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch that with `git lfs pull`.",
@@ -39,11 +42,14 @@ class Announcer:
     said: Counter[str] = field(default_factory=Counter)
     messages: set[str] = field(default_factory=set)
 
-    def __call__(self, kind: str, message: str) -> None:
+    def __call__(self, kind: str, message: str, level: int = logging.INFO) -> None:
         if self.said[kind] < _ANNOUNCED and message not in self.messages:
             self.messages.add(message)
             self.said[kind] += 1
-            log.info(f"{self.dataset}: {message}" + ". Others like it go unmentioned" * (self.said[kind] == _ANNOUNCED))
+            log.log(
+                level,
+                f"{self.dataset}: {message}" + ". Others like it go unmentioned" * (self.said[kind] == _ANNOUNCED),
+            )
 
 
 @dataclass(frozen=True)
@@ -65,10 +71,9 @@ class Sniffer:
     def __call__(self, path: Path) -> TextFile | TypedFile:
         with file_errors(f"read {path}"):
             size = size_of(path)
-        with decompressed(path) as (file, is_compressed):
-            head = file.read(_HEAD_BYTES)
+        head, is_whole, is_compressed = _read_head(path)
         if not head:
-            raise empty_file(path)
+            raise EmptyFile(path)
         named = named_format(path, self.dataset)
         if named not in (None, *FORMATS.values()):
             return TypedFile(path, str(named), size)
@@ -79,7 +84,14 @@ class Sniffer:
             return TypedFile(path, binary, size)
         if self.dataset.load_kwargs:
             return TypedFile(path, named or "json", size)
-        return self._text_file(path, head, named, size, is_compressed)
+        encoding = Encoding.of(path, head, self.dataset.encoding, self.announce)
+        text = head.decode(encoding.name, KEEP_DAMAGE).removeprefix(BOM)
+        form = self._form(path, encoding, text if is_whole else text[:-4], named)  # The last character may be cut.
+        if is_whole and not next(form.records(Excerpt(str(path), encoding, head)), None):
+            raise EmptyFile(path)
+        self._announce_layout(path, form)
+        has_line_feeds = encoding.name == "utf-8" and ("\n" in text or "\r" not in text)
+        return TextFile(path, size, encoding, form, is_compressed, form.by_line and has_line_feeds)
 
     def _binary_format(self, path: Path, head: bytes, named: str | None, is_compressed: bool) -> str | None:
         found = next((name for magic, name in _BINARY.items() if re.match(magic, head, re.DOTALL)), None)
@@ -90,18 +102,12 @@ class Sniffer:
         is_no_text = named in ("parquet", "arrow") and not head.lstrip().startswith((b"{", b"["))
         return found or (named if is_no_text else None)
 
-    def _text_file(self, path: Path, head: bytes, named: str | None, size: int, is_compressed: bool) -> TextFile:
-        encoding = Encoding.of(path, head, self.dataset.encoding, self.announce)
-        text = head.decode(encoding.name, KEEP_DAMAGE).removeprefix(BOM)
-        if len(head) == _HEAD_BYTES:  # The last character may be cut.
-            text = text[:-4]
-        form = self._form(path, encoding, text, named)
-        if isinstance(form, Table) and "".join(re.split(r"\r\n|\r|\n", text)[: form.above]).strip(" ,;|\t"):
-            self.announce("title", f"{path}: the header is on line {form.above + 1}, and what is above it is left out")
-        if wrapper := getattr(form, "wrapper", None):
-            self.announce("wrapper", f"{path}: the rows are those under {wrapper!r}")
-        has_line_feeds = encoding.name == "utf-8" and ("\n" in text or "\r" not in text)
-        return TextFile(path, size, encoding, form, is_compressed, form.by_line and has_line_feeds)
+    def _announce_layout(self, path: Path, form: Form) -> None:
+        if isinstance(form, Table) and "".join(form.titles).strip(",;|\t"):
+            line = len(form.titles) + 1
+            self.announce("title", f"{path}: the header is on line {line}, and what is above it is left out")
+        if isinstance(form, JsonDocument) and form.wrapper is not None:
+            self.announce("wrapper", f"{path}: the rows are those under {form.wrapper!r}")
 
     def _form(self, path: Path, encoding: Encoding, text: str, named: str | None) -> Form:
         """`builder` and `text_unit` say that a file is text, whatever it looks like. So does a document's extension."""
@@ -111,12 +117,12 @@ class Sniffer:
         if _WEB_PAGE.match(text) and not is_text:
             raise TuningError(f"{path} is a web page, not the data. Download the raw file.")
         if starts_with_row(text) or (named == "json" and text.lstrip()[:1] in "{["):
-            return self._announced(path, named, "json", json_form(text, self.known))
+            return self._announced(path, named, "json", json_form(str(path), text, self.known))
         if table := self._table(path, encoding, text, is_expected=named == "csv"):
             return self._announced(path, named, "csv", table)
         if named in ("json", "text"):
-            return PlainText(self.unit) if is_text else json_form(text, self.known)
-        raise empty_file(path) if named == "csv" else _unknown_format(path)
+            return PlainText(self.unit) if is_text else json_form(str(path), text, self.known)
+        raise EmptyFile(path) if named == "csv" else _unknown_format(path)
 
     def _table(self, path: Path, encoding: Encoding, text: str, *, is_expected: bool) -> Table | None:
         """Under another name, only a first line with the names of two columns makes a file a table."""
@@ -124,13 +130,24 @@ class Sniffer:
         if not is_expected and self.known.count(first) < 2:
             return None
         mended = "".join(map(encoding.mended, text.splitlines(keepends=True)))
-        sample = Sample.best(mended, self.known, prefer_tabs=extension(path) == ".tsv")
-        return sample.table(str(path)) if sample else None
+        return find_table(str(path), mended, self.known, prefer_tabs=extension(path) == ".tsv")
 
     def _announced(self, path: Path, named: str | None, found: str, form: Form) -> Form:
         if found != named:
             self.announce("format", f"{path} holds {found.upper()}, whatever its name, and is read as that")
         return form
+
+
+def _read_head(path: Path) -> tuple[bytes, bool, bool]:
+    """Its first bytes, more of them if its first rows are long; whether they are all; and whether it is compressed."""
+    with decompressed(path) as (file, is_compressed):
+        head = file.read(size := _HEAD_BYTES)
+        is_short = not head.startswith(b"[") and (
+            head.count(b"\n") < 4 or is_undecided(head.decode("utf-8-sig", "ignore"))
+        )
+        if len(head) == size and is_short:
+            head += file.read((size := _LONG_HEAD_BYTES) - len(head))
+    return head, len(head) < size, is_compressed
 
 
 def named_format(path: Path, dataset: DataSetConfig) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from tuning.errors import TuningError, listed
+from tuning.errors import TuningError, Unskippable, listed
 from tuning.sources.encoding import damage
 from tuning.sources.places import Place
 from tuning.sources.records import Record
@@ -66,32 +66,43 @@ def filled(cells: Cells) -> int:
 def find_header(rows: Sequence[Cells], known: KnownColumns) -> int:
     """Its place among a table's first rows, some of which may be blank.
 
-    It is the first row that is as full as most. One with more known names takes its place: from above, where the rows
-    are a cell too long, or from below, where all above it could be titles.
+    It is the first row that is as full as most, unless another has known names: one above, which lacks a name or has
+    rows a cell too long, or one below, where all above it could be titles.
     """
     counts = {at: count for at, cells in enumerate(rows) if (count := filled(cells))}
     usual = max(Counter(counts.values()).items(), key=lambda entry: entry[::-1])[0]
-    top = list(counts)[:_TITLE_ROWS]
+    top = [at for at in counts if counts[at] > 1 or not (rows[at][0] or "").startswith("#")][:_TITLE_ROWS] or [*counts]
     full = next((at for at in top if counts[at] >= usual), top[0])
     above = [at for at in top if at < full and (counts[at] > 1 or not _is_title(rows, at, full))]
-    titles = itertools.takewhile(lambda at: at < full or _could_be_title(rows, at), top)
-    below = [at for at in top[1 : len(list(titles)) + 1] if at > full and known.count(rows[at]) >= min(2, counts[at])]
-    best = max([*above, full, *below], key=lambda at: known.count(rows[at]))
-    if known.count(rows[best]):
-        return best
-    # A header may leave a column unnamed, as that of an index.
-    return next((at for at in above if counts[at] >= max(2, usual - 1) and at + 1 in counts), full)
+    titles = list(itertools.takewhile(lambda at: at < full or _could_be_title(rows, at), top))
+    below = [at for at in top[1 : len(titles) + 1] if at > full and _has_most_names(rows, at, known)]
+    named = (at for at in [*above, full, *below] if known.count(rows[at]))
+    # A header may leave a column unnamed, as that of an index, or stand over texts with commas.
+    least = 1 if _is_prose(rows[full]) else max(2, usual - 1)
+    short = (at for at in reversed(above) if counts[at] >= least and at + 1 in counts)
+    return next(itertools.chain(named, short), full)
 
 
 def _is_title(rows: Sequence[Cells], at: int, full: int) -> bool:
     """Whether a cell that stands alone, such as "Instruction", is the title of the wider table under it."""
-    return len(rows[at]) == len(rows[full]) or not filled(rows[at + 1])
+    is_over_blank = not filled(rows[at + 1])
+    return is_over_blank or (len(rows[at]) == len(rows[full]) and bool(filled(rows[at][:1])))
+
+
+def _has_most_names(rows: Sequence[Cells], at: int, known: KnownColumns) -> bool:
+    """Rows may hold such words as `user` too, but then more than one does."""
+    names = known.count(rows[at])
+    return names >= min(2, filled(rows[at])) and all(known.count(cells) < names for cells in rows[at + 1 : at + 4])
 
 
 def _could_be_title(rows: Sequence[Cells], at: int) -> bool:
     """It could if it reads like one, or if a blank row or a wider one soon follows."""
     is_set_off = any(not 0 < filled(cells) <= filled(rows[at]) for cells in rows[at + 1 : at + 4])
-    return is_set_off or any(_PROSE.search((cell or "").strip()) for cell in rows[at])
+    return is_set_off or _is_prose(rows[at])
+
+
+def _is_prose(cells: Cells) -> bool:
+    return any(_PROSE.search((cell or "").strip()) for cell in cells)
 
 
 @dataclass(frozen=True)
@@ -113,10 +124,14 @@ class Header:
             )
         return cls(names)
 
-    def is_again(self, cells: Cells) -> bool:
-        """As in files that were joined."""
-        is_alike = len(cells) == len(self.names) > 1 and len(cells[-1] or "") < _LONGEST_NAME
-        return is_alike and self.names == tuple((cell or "").strip().lstrip("\ufeff") for cell in cells)
+    def is_again(self, place: Place, cells: Cells) -> bool:
+        """As in files that were joined. A lone word is taken for the header only if it is a usual one."""
+        if len(cells) != len(self.names) or len(cells[-1] or "") > _LONGEST_NAME:
+            return False
+        own, found = ([(cell or "").strip().casefold() for cell in row] for row in (self.names, cells))
+        if own != found and sorted(own) == sorted(found):
+            raise Unskippable(f"{place}: the header comes again, in another order. Save each table in its own file.")
+        return own == found and (len(own) > 1 or own[0] in USUAL_COLUMNS)
 
     def record(self, place: Place, cells: Cells) -> Record:
         """Cells that are missing are blank. A column with no name is there only where it is filled."""

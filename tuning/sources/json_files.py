@@ -2,20 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from tuning.errors import TuningError, listed
 from tuning.json_text import DECODER
-from tuning.sources.excerpts import BOM, Excerpt
+from tuning.sources.excerpts import Excerpt
+from tuning.sources.headers import USUAL_COLUMNS, KnownColumns
 from tuning.sources.json_scanner import Scanner
 from tuning.sources.records import Record, byte_length
 
 _MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 _OBJECTS = re.compile(r"\[\s*\{")
-_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
+_NUMBERED = re.compile(r'\{\s*"\d+"\s*:')
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,7 @@ class JsonLines:
 
     def records(self, excerpt: Excerpt) -> Iterator[Record]:
         for number, line in enumerate(excerpt.lines(), 1):
-            # Files that were joined bring their BOMs along.
-            if text := line.lstrip(BOM).rstrip():
+            if text := line.rstrip():
                 yield Record(excerpt.place(number), text, byte_length(line))
 
 
@@ -64,17 +63,25 @@ class JsonDocument:
                 scanner.record()
 
 
-def json_form(head: str, is_column: Callable[[str], bool]) -> JsonLines | JsonDocument:
+def json_form(file: str, head: str, known: KnownColumns) -> JsonLines | JsonDocument:
     """From the start of a file. The content tells, not the extension."""
     head = head.lstrip()
     if head.startswith("["):
         return JsonDocument()
     first = _first_value(head)
-    is_alone = not first or not head[len(first) :].strip()
-    if is_alone and (wrapper := _wrapper(head, is_column)) is not None:
-        return JsonDocument(wrapper)
+    if not first and _second_line_is_a_row(head):
+        return JsonLines()
+    if not first or not head[len(first) :].strip():
+        _refuse_columns(file, head)
+        if (wrapper := _wrapper(head, known)) is not None:
+            return JsonDocument(wrapper)
     is_indented = re.search(r"[\r\n]", first) if first else re.match(r'\{[ \t]*[\r\n]+\s*"', head)
     return JsonDocument() if is_indented else JsonLines()
+
+
+def is_undecided(head: str) -> bool:
+    """Whether it starts an object and doesn't end it."""
+    return head.lstrip().startswith("{") and not _first_value(head.lstrip())
 
 
 def starts_with_row(head: str) -> bool:
@@ -91,17 +98,35 @@ def _first_value(text: str) -> str:
     return ""
 
 
-def _wrapper(head: str, is_column: Callable[[str], bool]) -> Any:
+def _second_line_is_a_row(head: str) -> bool:
+    """Then the first is a row that was cut short."""
+    lines = re.match(r"([^\r\n]*)[\r\n]+(\{[^\r\n]*)", head)
+    return bool(lines and not lines[1].rstrip().endswith(("[", ":")) and _first_value(lines[2]) == lines[2].rstrip())
+
+
+def _refuse_columns(file: str, head: str) -> None:
+    starts = [start for _, start in _members(head)]
+    if starts and all(_NUMBERED.match(head, start) for start in starts):
+        raise TuningError(
+            f"{file} holds columns, not rows, as pandas writes by default. "
+            "Save it with `to_json(orient='records', lines=True)`."
+        )
+
+
+def _wrapper(head: str, known: KnownColumns) -> str | None:
     """The first key that holds a list of objects, unless the object is itself a row."""
-    members = list(_members(head))
-    if any(is_column(key) or _MESSAGES.match(head, start) for key, start in members):
+    members = dict(_members(head))
+    lists = {key: items.end() - 1 for key, start in members.items() if (items := _OBJECTS.match(head, start))}
+    key = next(iter(lists), None)
+    if key is None or any(known(other) for other in members if other != key):
         return None
-    return next((key for key, start in members if _OBJECTS.match(head, start)), None)
+    names = [name for name, _ in _members(head, lists[key])]
+    holds_rows = key.casefold() not in USUAL_COLUMNS or known.count(names)
+    return key if holds_rows and not {"role", "from"} & set(names) else None
 
 
-def _members(head: str) -> Iterator[tuple[str, int]]:
-    """The keys of the object that it starts with, as far as it goes, and where each one's value starts."""
-    end = 0
+def _members(head: str, end: int = 0) -> Iterator[tuple[str, int]]:
+    """The keys of the object that starts at `end`, as far as the text goes, and where each one's value starts."""
     with suppress(ValueError, RecursionError):
         while member := _MEMBER.match(head, end):
             yield json.loads(member[1]), member.end()

@@ -13,7 +13,7 @@ from tuning.errors import TuningError, described
 from tuning.files import open_binary
 from tuning.limits import ROW_BYTES, row_too_large
 from tuning.sources.arrow_tables import ROWS_PER_READ, table_chunks
-from tuning.sources.chunk import Chunk, Part, empty_file, grouped, rows_per_chunk
+from tuning.sources.chunk import Chunk, EmptyFile, Part, grouped, rows_per_chunk
 
 # What a row group may hold beside its rows.
 _OVERHEAD = 1 << 20
@@ -23,7 +23,7 @@ def parquet_parts(path: Path) -> Iterator[Part]:
     with _opened(path) as file:
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
     if not any(group.num_rows for group in groups):
-        raise empty_file(path)
+        raise EmptyFile(path)
     rows_before = 0
     for numbers, size in grouped(range(len(groups)), lambda number: groups[number].total_byte_size):
         rows = sum(groups[number].num_rows for number in numbers)

@@ -16,7 +16,7 @@ import xxhash
 from tuning.errors import TuningError, file_errors
 from tuning.files import open_binary
 from tuning.limits import ROW_BYTES
-from tuning.sources.chunk import BadRow, Chunk, Part, Row, chunk_starts, empty_file, grouped
+from tuning.sources.chunk import BadRow, Chunk, Part, Row, chunk_starts, grouped
 from tuning.sources.compression import compression_ratio
 from tuning.sources.encoding import Encoding
 from tuning.sources.excerpts import Excerpt
@@ -46,13 +46,6 @@ class TextFile(NamedTuple):
         """An excerpt may go to a worker, so what takes the whole file to find out is found out first."""
         is_settled = data is not None and not self.encoding.needs_mending(data)
         return Excerpt(str(self.path), replace(self.encoding, doubt=0) if is_settled else self.encoding, data, offset)
-
-    def records(self, excerpt: Excerpt) -> Iterator[Record]:
-        records = self.form.records(excerpt)
-        first = list(itertools.islice(records, 1))
-        if not first and (excerpt.data is None or len(excerpt.data) == self.size):
-            first = [Record(excerpt.place(1), "", 1, str(empty_file("the file")))]
-        return itertools.chain(first, records)
 
     def can_seek(self) -> bool:
         return not self.is_compressed and (self.has_row_per_line_feed or len(chunk_starts(self.size)) == 1)
@@ -97,19 +90,15 @@ class _ExcerptChunk:
         digest = xxhash.xxh3_128()
         for file, excerpt in self.excerpts:
             data = excerpt.data or b""
-            reading = (
-                file.form,
-                excerpt.encoding.name,
-                excerpt.encoding.doubt,
-                excerpt.offset == 0,
-                len(data) == file.size,
-            )
+            reading = file.form, excerpt.encoding.name, excerpt.encoding.doubt
             digest.update(f"{reading} {len(data)} ".encode())
             digest.update(data)
         return digest.hexdigest()
 
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
-        return ((record.place, record.row()) for file, excerpt in self.excerpts for record in file.records(excerpt))
+        return (
+            (record.place, record.row()) for file, excerpt in self.excerpts for record in file.form.records(excerpt)
+        )
 
 
 def parsed_parts(files: list[TextFile]) -> Iterator[Part]:
@@ -136,5 +125,5 @@ def _sequential_parts(files: list[TextFile]) -> Iterator[Part]:
 
 
 def _read_files(files: list[TextFile]) -> Iterator[Chunk]:
-    records = (record for file in files for record in file.records(file.excerpt()))
+    records = (record for file in files for record in file.form.records(file.excerpt()))
     return itertools.starmap(RecordChunk, grouped(records, lambda record: record.size))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from tuning.errors import file_errors
 from tuning.files import as_path, open_binary
@@ -44,8 +44,13 @@ class LineCounter:
     def _count(self, name: str, offset: int) -> int:
         counts, (whole, rest) = self._strides[name], divmod(offset, _STRIDE)
         with file_errors(f"read {name}"), open_binary(as_path(name)) as file:
-            file.seek((len(counts) - 1) * _STRIDE)
-            more = (file.read(_STRIDE).count(b"\n") for _ in range(len(counts), whole + 1))
+            more = (_line_ends(file, number * _STRIDE, _STRIDE) for number in range(len(counts) - 1, whole))
             counts[-1:] = itertools.accumulate(more, initial=counts[-1])
-            file.seek(whole * _STRIDE)
-            return counts[whole] + file.read(rest).count(b"\n")
+            return counts[whole] + _line_ends(file, whole * _STRIDE, rest)
+
+
+def _line_ends(file: BinaryIO, start: int, size: int) -> int:
+    """A CR counts unless an LF follows it, which may be the byte after these."""
+    file.seek(start)
+    data = file.read(size + 1)
+    return data.count(b"\n", 0, size) + data.count(b"\r", 0, size) - data.count(b"\r\n")

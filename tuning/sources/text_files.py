@@ -1,6 +1,7 @@
 """Plain text files."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from tuning.sources.excerpts import Excerpt
 from tuning.sources.places import Place
 from tuning.sources.records import Record, byte_length
 from tuning.spec.dataset import TextUnit
+
+_LINE_END = re.compile(r"\r{1,2}\n|\r")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def _joined(place: Place, pieces: Iterable[str]) -> Iterator[Record]:
     """One row, unless it is blank. Its line ends become line feeds, and the last one goes."""
     kept, size = [], 0
     for piece in pieces:
-        kept.append(piece.replace("\r\n", "\n").replace("\r", "\n"))
+        kept.append(_LINE_END.sub("\n", piece) if "\r" in piece else piece)
         if (size := size + byte_length(kept[-1])) > ROW_BYTES + 1:
             raise row_too_large(place, "Split it, or choose a smaller `text_unit`.")
     if (text := "".join(kept).removesuffix("\n")).strip():

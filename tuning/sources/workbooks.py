@@ -9,19 +9,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tuning.errors import TuningError, described, file_errors, listed, unknown
 from tuning.files import open_binary
 from tuning.limits import ROW_BYTES, row_too_large
-from tuning.sources.chunk import Chunk, empty_file, grouped
+from tuning.sources.chunk import Chunk, EmptyFile, grouped
 from tuning.sources.headers import SAMPLE_ROWS, Cells, Header, KnownColumns, filled, find_header
 from tuning.sources.places import Place
 from tuning.sources.records import Record, RecordChunk
 
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")
+_UNSAVED = re.compile(rb'<c (?![^>]*t="str")[^>]*><f[^<]*</f>(<v ?/>|<v></v>)?</c>')
 _ENTRY_ENDS = (b"row>", b"si>")
 
 
@@ -43,11 +45,22 @@ class Workbook:
             header = Header.of(Place(name, "row", at + 1), sample[at], self.known)
             if any(map(filled, sample[:at])):
                 self.announce("title", f"{name}: the header is on row {at + 1}, and what is above it is left out")
-            rows = itertools.islice(enumerate(_rows(sheet), 1), at + 1, None)
-            records = (header.record(Place(name, "row", number), cells) for number, cells in rows if filled(cells))
+            rows = itertools.islice(enumerate(self._with_formulas(sheet), 1), at + 1, None)
+            placed = ((Place(name, "row", number), cells) for number, cells in rows if filled(cells))
+            records = (header.record(*row) for row in placed if not header.is_again(*row))
             if not (first := next(records, None)):
-                raise empty_file(name)
+                raise EmptyFile(name)
             yield from itertools.chain([first], records)
+
+    def _with_formulas(self, sheet: Any) -> Iterator[Cells]:
+        """One that a program wrote has no saved result, and is null. Only a second reading tells it from a blank."""
+        if not _has_unsaved_formulas(self.path):
+            yield from _rows(sheet)
+            return
+        self.announce("formula", f"{self.path} has formulas with no saved result, which are null. Save it in Excel")
+        with _opened(self.path, data_only=False) as book:
+            for cells, typed in zip(_rows(sheet), _rows(book[sheet.title]), strict=True):
+                yield [None if cell == "" != formula else cell for cell, formula in zip(cells, typed, strict=True)]
 
     def _chosen(self, book: Any) -> Any:
         """Beside a table there may be sheets of notes, which have one column."""
@@ -57,7 +70,7 @@ class Workbook:
         names = [self.sheet] if self.sheet else [name for name in sheets if sheets[name].sheet_state == "visible"]
         samples = {name: sample for name in names if any(map(filled, sample := _sample(sheets[name])))}
         if not samples:
-            raise empty_file(self.path)
+            raise EmptyFile(self.path)
         headers = {name: sample[find_header(sample, self.known)] for name, sample in samples.items()}
         tables = [name for name, cells in headers.items() if filled(cells) > 1 or self.known.count(cells)]
         if len(tables := tables or list(samples)) > 1:
@@ -71,14 +84,14 @@ class Workbook:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, *, data_only: bool = True) -> Iterator[Any]:
     import openpyxl
 
     with file_errors(f"read {path}"), open_binary(path) as file:
         try:
             _refuse_huge_rows(path, file)
             with warnings.catch_warnings(action="ignore"):  # They are about styles and the like.
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+                book = openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
             yield book
         except TuningError:
             raise
@@ -97,6 +110,16 @@ def _refuse_huge_rows(path: Path, file: BinaryIO) -> None:
                     since = 0 if any(end in block for end in _ENTRY_ENDS) else since + len(block)
                     if since > ROW_BYTES:
                         raise row_too_large(path)
+
+
+def _has_unsaved_formulas(path: Path) -> bool:
+    with open_binary(path) as file, zipfile.ZipFile(file) as archive:
+        for name in (name for name in archive.namelist() if "worksheets/" in name):
+            with archive.open(name) as content:
+                blocks = itertools.pairwise(itertools.chain([b""], iter(partial(content.read, 1 << 16), b"")))
+                if any(_UNSAVED.search(before[-1000:] + block) for before, block in blocks):
+                    return True
+    return False
 
 
 def _sample(sheet: Any) -> list[Cells]:

@@ -84,6 +84,8 @@ def _yaml_problem(text: str, error: yaml.MarkedYAMLError) -> str:
         return f"line {number + 1}: not valid YAML: it is indented with a tab. Use spaces."
     if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may meet its own limit first.
         return f"line {number + 1}: {TOO_DEEP}."
+    if (space := text.find("\xa0")) >= 0 and (line := text.count("\n", 0, space)) in (number - 1, number):
+        return f"line {line + 1}: not valid YAML: it has a no-break space, as text copied from a page may. Retype it."
     hint = next((hint for word, hint in _HINTS.items() if word in str(error.problem)), "")
     return f"line {number + 1}: not valid YAML: {error.problem}.{hint}"
 
