@@ -94,14 +94,12 @@ class Catalog:
 
     def _recipe(self, index: int) -> Recipe:
         dataset, settings = self.config.datasets[index], self.settings
-        shares_markers = not dataset.response_template
-        markers = settings if shares_markers else dataset
         options = Options(
             system_prompt=dataset.system_prompt,
             train_on=dataset.train_on,
             chat_template_kwargs=settings.chat_template_kwargs | dataset.chat_template_kwargs,
-            response_template=markers.response_template,
-            instruction_template=markers.instruction_template,
+            response_template=dataset.response_template or settings.response_template,
+            instruction_template=dataset.instruction_template or settings.instruction_template,
         )
         return Recipe(
             encoder=self.encoder,
@@ -110,7 +108,7 @@ class Catalog:
             columns=dataset.columns.names,
             filter=dataset.filter,
             text_field=None if index in self.exports else settings.dataset_text_field,
-            shares_markers=shares_markers,
+            shares_markers=not dataset.response_template,
             group_by=_ORIGIN if index in self.exports else dataset.split.group_by if dataset.split else None,
             options=options,
             max_seq_length=self.max_seq_length,

@@ -120,7 +120,7 @@ def find_label_cautions(tally: Tally) -> list[str]:
     if recipe.options.response_template and recipe.shares_markers and not recipe.reads_markers(tally.layout):
         cautions.append(f"`response_template` is for plain text, and has no effect on the shape {shape}")
     is_text = "text" in tally.layout.given and not recipe.columns
-    if recipe.text_field and not is_text and not recipe.has_handlers:
+    if recipe.text_field and not is_text and not recipe.steps:
         cautions.append(f"`dataset_text_field` has no effect, since it is read as {shape} from its own columns")
     is_chat = shape in ("chat", "instruction")
     if is_chat and not tally.stops:

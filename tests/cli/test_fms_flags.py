@@ -1,5 +1,6 @@
 """fms-hf-tuning's command lines."""
 
+import dataclasses
 import json
 import logging
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from trl import ModelConfig, SFTConfig
 
 from tests.support import GPT2, chat, sums, trained, write, write_jsonl
 from tuning.cli.flags import normalized
@@ -38,6 +40,8 @@ def test_the_module_prepares_from_a_line_that_trains(tiny_model):
 @pytest.mark.parametrize(
     ("row", "words", "runs"),
     [
+        ({"messages": chat("a", "b")}, ["--dataset_text_field", "messages"], ["b"]),
+        ({"input_ids": [5, 2], "labels": [-100, 2], "a": "b"}, ["--dataset_text_field", "a"], [""]),
         (TWEET, ["--dataset_text_field", "output"], ["complaint"]),
         (
             {"out": "a\n### Label: b\n### Input: c\n### Label: d"},
@@ -75,6 +79,23 @@ def test_markers_go_to_every_dataset_of_plain_text_and_say_where_they_dont(prepa
     examples, _ = prepare("--data_config_path", config, "--shuffle", "false", *MARKERS)
     assert [trained(smol, example) for example in examples] == [[" b" + EOS], ["d" + EOS]]
     assert "chats: `response_template` is for plain text" in caplog.text
+
+
+def test_flags_leave_alone_what_they_dont_name(prepare, smol):
+    write_jsonl("pairs.jsonl", [{"a": "b", "c": " d"}])
+    write_jsonl("plain.jsonl", [{"c": "A: e Q: f A: g"}])
+    datasets = "{data_paths: pairs.jsonl, columns: {prompt: a, completion: c}}, "
+    datasets += "{data_paths: plain.jsonl, response_template: x, instruction_template: ' Q:'}"
+    words = ["--dataset_text_field", "c", "--response_template", "A:", "--no_shuffle"]
+    examples, _ = prepare("--data_config_path", write("c.yaml", f"datasets: [{datasets}]"), *words)
+    assert [trained(smol, example) for example in examples] == [[" d" + EOS], [" e", " g" + EOS]]
+
+
+def test_preparing_takes_every_flag_of_training_but_no_slip_in_its_own(tuning):
+    words = ["--do_dataprocessing_only", "--model", "m", "--output_dir", "o"]
+    names = {field.name for kind in (SFTConfig, ModelConfig) for field in dataclasses.fields(kind)}
+    assert "unknown flag" not in tuning(*words, *(f"--{name}=1" for name in names), has_command=False)[2]
+    assert "Did you mean '--response-template'" in tuning(*words, "--respons_template", "A:", has_command=False)[2]
 
 
 def test_another_tokenizer_and_a_log_level(prepare, gpt2):

@@ -30,7 +30,11 @@ ROWS = [
         ("row['Is good'] != false", [11]),
         ("note", [11]),
         ("not note", [12, 13]),
-        ("note | int == 0 and rating < 5", [12, 13]),
+        ("note | int < 9 or rating == 1", [12]),
+        ("note | int(0) == 0", [11, 12, 13]),
+        ("rating < text", [11, 12, 13]),
+        ("{1: true}.get(rating, false)", [12]),
+        ("(false, true)[row['is good']]", [11]),
         ("other is not defined and text.endswith('2')", [12]),
     ],
 )
@@ -38,7 +42,7 @@ def test_a_filter_keeps_the_same_rows_of_a_table_and_of_json(quick, condition, k
     for path in (write("a.csv", SHEET), write_jsonl("a.jsonl", ROWS)):
         data = quick({"data_paths": path, "filter": condition}, shuffle=False)
         assert [example["input_ids"][0] for example in data.dataset()] == kept
-        assert data.opened[0].tally.summary()["rows"]["dropped"] == {"by the filter": 3 - len(kept)}
+        assert data.opened[0].tally.summary()["rows"]["dropped"].get("by the filter", 0) == 3 - len(kept)
 
 
 def test_the_filter_sees_the_raw_row(quick):
@@ -83,6 +87,9 @@ def test_templates_print_values_as_written(processor, smol, template, text):
         *[(text, "null in this row") for text in ("{{ [a] | join }}", "{{ c | join }}", "{{ '%s' % a }}")],
         ("{% for x in c %}{{ x }}{% endfor %}", "null in this row"),
         ("{{ 'yes' if b else 'no' }}", r"'False' is used as a condition.*\| bool"),
+        *[(text, "null in this row") for text in ("{{ 'a' ~ row.get('z') }}", "{{ b | float }}")],
+        ("{{ 'yes' if e else 'no' }}", "'no' is used as a condition"),
+        *[(text, "would not calculate") for text in ("{{ d * 2 }}", "{{ d + d }}")],
         ("{{ typo }}", "'typo' is undefined. The row's columns: 'a', 'b'"),
         ("{{ b.__class__.__mro__ }}", "unsafe"),
         ("{{ 9 ** (9 ** 9) }}", "too large"),
@@ -90,7 +97,7 @@ def test_templates_print_values_as_written(processor, smol, template, text):
     ],
 )
 def test_a_template_that_would_mislead_is_a_bad_row(quick, template, message):
-    path = write_jsonl("a.jsonl", [{"a": None, "b": "False", "c": ["x", None]}])
+    path = write_jsonl("a.jsonl", [{"a": None, "b": "False", "c": ["x", None], "d": "5", "e": "no"}])
     with pytest.raises(TuningError, match=f"^a.jsonl, line 1: template for text: .*{message}"):
         quick({"data_paths": path, "columns": {"text": {"template": template}}}).dataset()
 
@@ -110,8 +117,9 @@ def test_a_mistake_in_an_expression_gives_its_line(counting, line, message):
 
 
 def test_judged_chats_are_refused_until_the_filter_reads_their_label(examples, smol):
-    rows = [{"messages": chat("q", reply), "label": reply == "good", "n": 1} for reply in ("good", "bad")]
-    for keys in ({}, {"filter": "n > 0"}):
+    rows = [{"messages": chat("q", reply), "label": reply == "good", "labeler": 1} for reply in ("good", "bad")]
+    tokenizing = {"name": "tokenize_and_apply_chat_template_with_masking"}
+    for keys in ({}, {"filter": "labeler > 0"}, {"data_handlers": [tokenizing]}):
         with pytest.raises(TuningError, match=r"preference data.*add `filter: label`"):
             examples(rows, **keys)
     assert [trained(smol, example) for example in examples(rows, filter="label")] == [["good" + EOS]]
@@ -122,6 +130,18 @@ def test_ranked_chats_are_refused_until_the_columns_are_named(examples, smol):
     with pytest.raises(TuningError, match=r"preference data.*`columns: \{messages: chosen\}`"):
         examples(rows)
     assert trained(smol, examples(rows, columns={"messages": "chosen"})[0]) == ["good" + EOS]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen"), [("q", chat("q", "a")), (chat("q"), chat("q", "a")), (chat("q"), chat("q", "a")[1:])]
+)
+def test_the_columns_that_a_refusal_suggests_give_the_conversation_once(examples, prompt, chosen):
+    rows = [{"prompt": prompt, "chosen": chosen, "rejected": []}]
+    with pytest.raises(TuningError, match=r"`columns: \{prompt: prompt, completion: chosen\}`"):
+        examples(rows)
+    assert examples(rows, columns={"prompt": "prompt", "completion": "chosen"}) == examples(
+        [{"messages": chat("q", "a")}]
+    )
 
 
 def test_messages_as_text_in_a_cell_are_the_list(processor, examples):

@@ -43,7 +43,16 @@ def handled(examples):
             {"a": "12"},
         ),
         (step("duplicate_columns", existing_column_name="a", new_column_name="b", remove_columns="a"), {"b": "1"}),
-        (step("select_columns", fn_kwargs={"column_names": ["a"]}, batched=True, num_proc=4, desc="x"), {"a": "1"}),
+        (
+            step("duplicate_columns", existing_column_name="a", new_column_name="c", remove_columns="all"),
+            {"a": "1", "c": "1"},
+        ),
+        (step("skip_large_text", column_name="a", max_length=1, remove_columns="all"), {"a": "1", "b": "2"}),
+        (step("select_columns", column_names=" B"), {" B": "2"}),
+        (
+            step("select_columns", fn_kwargs={"column_names": ["a"]}, batched=True, batch_size=2, num_proc=4, desc="x"),
+            {"a": "1"},
+        ),
     ],
 )
 def test_handlers_of_columns(handled, entry, result):
@@ -109,9 +118,9 @@ def test_tokenize_adds_no_eos_and_counts_what_it_cuts(examples, smol, caplog):
     assert caplog.text.count("1 examples truncated, losing 1 tokens") == 1
 
 
-@pytest.mark.parametrize(("eos", "end"), [(True, EOS), (False, "")])
-def test_input_masking(examples, smol, eos, end):
-    arguments = {"input_field_name": "Tweet text", "output_column_name": "label", "add_eos_token": eos}
+@pytest.mark.parametrize(("eos", "end", "kind"), [(True, EOS, "field"), (False, "", "column")])
+def test_input_masking(examples, smol, eos, end, kind):
+    arguments = {f"input_{kind}_name": "Tweet text", f"output_{kind}_name": "label", "add_eos_token": eos}
     [example] = examples([ROW], data_handlers=[step("tokenize_and_apply_input_masking", fn_kwargs=arguments)])
     assert (smol.decode(example["input_ids"]), trained(smol, example)) == (
         "Late again complaint" + end,
@@ -240,3 +249,22 @@ def test_tokenizing_replaces_a_rows_earlier_labels_and_masks(examples):
     row = {"a": "hello world", "labels": [0, 1], "attention_mask": [0, 1]}
     [example] = examples([row], data_handlers=[step("tokenize", text_column_name="a")])
     assert example["labels"] == example["input_ids"] == examples([{"text": row["a"]}])[0]["input_ids"][:-1]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        step("select_columns", column_names="input_ids"),
+        step("duplicate_columns", existing_column_name="input_ids", new_column_name="labels", remove_columns="all"),
+    ],
+)
+def test_the_markers_mask_outlives_later_handlers(examples, smol, later):
+    steps = [step("tokenize", text_column_name="text", truncation="max_length"), later]
+    [example] = examples([{"text": "Q: one A: two"}], data_handlers=steps, response_template="A:")
+    assert trained(smol, example) == [" two"]
+
+
+@pytest.mark.parametrize("keys", [{"system_prompt": "S"}, {"train_on": "last_assistant"}])
+def test_an_idle_option_is_refused_after_handlers_that_cant_have_read_it(examples, keys):
+    with pytest.raises(TuningError, match="has no effect on the shape text"):
+        examples([{"a": "b"}], data_handlers=[step("rename_columns", column_mapping={"a": "text"})], **keys)

@@ -131,6 +131,7 @@ def test_typed_files_give_their_rows_wherever_chunks_end(monkeypatch, seed):
         'question, answer\na, "b"\nc, d\n',
         '\ufeff#TYPE X\n"question","answer"\n"a","b"\n\ufeff#TYPE X\n\ufeff"Question","Answer"\n"c","d"\n',
         "Exported:,June\nquestion,answer\na,b\nExported:,June\nc,d\n",
+        'question, answer\na, b\nc,"d"\n',
         "question,answer,\na,b\nc,d,\n",
         "question,answer\na,b,\nc,d,\n",
         ",question,answer,,\n,a,b,,\n,,,,\n,c,d,,\n",

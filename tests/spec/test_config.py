@@ -51,6 +51,8 @@ def test_yaml_and_json_give_one_config():
         (ONE + "    columns:\n      user:\n        templat: a\n", "line 5.*Did you mean 'template'"),
         (ONE + "    columns: {user: [a]}\n", "line 3.*the name of a column"),
         (ONE + "    name:\xa0a\n    sampling: 1\n", "line 3: .*no-break space"),
+        (ONE + "    response_template: ### Answer:\n", "line 3: # starts a comment.*Put it in quotes"),
+        (ONE + "    max_rows: true\n", "line 3.*no switch"),
         (ONE + "    encoding: base64\n", "line 3.*unknown encoding"),
         (ONE + "    split: {train: 80, validation: 20}\n", "line 3.*less than or equal to 1"),
         (ONE + "    split: {train: {rows: 0.5}}\n", "line 3.*a number of rows"),

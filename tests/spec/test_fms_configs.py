@@ -75,6 +75,7 @@ def test_a_mistake_is_placed_where_it_was_written(sides, text, message):
     [
         ("test_size: 0.2", 16, 4),
         ("train_size: 0.7", 14, 6),
+        ("test_size: '0.2'", 16, 4),
         ("test_size: 1", 19, 1),
         ("train_size: 5", 5, 15),
         ("train_size: 5, test_size: 0.1", 5, 2),

@@ -100,8 +100,6 @@ class DataFlags:
         settings = {key: given[key] for key in type(config.dataprocessor).model_fields if given.get(key) is not None}
         if settings.keys() & {"chat_template", "chat_template_path"}:
             settings = {"chat_template": None, "chat_template_path": None} | settings
-        if "response_template" in settings:
-            settings = {"instruction_template": None} | settings
         if self.dataset_conversation_field or self.data_formatter_template:  # It then names the text that is written.
             settings.pop("dataset_text_field", None)
         return config.overridden(settings, self._dataset_keys(config, given["data_formatter_template"]))
@@ -112,12 +110,13 @@ class DataFlags:
             if len(config.datasets) != 1:
                 raise TuningError("--validation-data-path is for one dataset. Give these their own `validation_paths`.")
             keys["validation_paths"] = [self.validation_data_path]
-        if self.dataset_conversation_field:
+        steps = [step.name for dataset in config.datasets for step in dataset.data_handlers]
+        if self.dataset_conversation_field and any("chat_template" in name for name in steps):
+            log.warning("--dataset-conversation-field has no effect, since the config's handlers name the messages")
+        elif self.dataset_conversation_field:
             keys["columns"] = {"messages": self.dataset_conversation_field}
-        elif self.dataset_text_field and any(dataset.columns.names for dataset in config.datasets):
-            keys["columns"] = None
         if formatter:
-            if self.dataset_conversation_field or any(dataset.data_handlers for dataset in config.datasets):
+            if self.dataset_conversation_field or steps:
                 raise TuningError("--data-formatter-template is for rows that nothing else formats. Make it a handler.")
             arguments = {"formatted_text_column_name": self.dataset_text_field or _FORMATTED, "template": formatter}
             keys |= {

@@ -1,15 +1,20 @@
 """fms-hf-tuning's flags, translated into ours and TRL's. The words have hyphens already."""
 
+import difflib
 import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from tuning.errors import TuningError
+from tuning.errors import TuningError, unknown
 from tuning.log import log
 
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
-_RENAMED = {"--r": "--lora-r", "--target-modules": "--lora-target-modules"}
+_RENAMED = {
+    "--r": "--lora-r",
+    "--target-modules": "--lora-target-modules",
+    "--modules-to-save": "--lora-modules-to-save",
+}
 _NOT_DATA_WORK = {
     "an acceleration plug-in": (
         *("--auto-gptq", "--bnb-qlora", "--fused-lora", "--fast-kernels", "--fast-moe", "--multipack"),
@@ -20,6 +25,7 @@ _NOT_DATA_WORK = {
     "padding the embeddings": ("--embedding-size-multiple-of",),
     "prompt tuning": ("--peft-method pt", "--prompt-tuning-init", "--prompt-tuning-init-text", "--num-virtual-tokens"),
 }
+_LIKE_A_SLIP = 0.85
 _ONLY_DATA = "--do-dataprocessing-only"
 
 
@@ -49,6 +55,9 @@ def as_command(words: list[str], prepare_flags: Collection[str]) -> list[str]:
     if not any(flag.is_on for flag in flags if flag.name == _ONLY_DATA):
         return ["train", *(word for flag in others for word in flag.words)]
     if idle := [flag.name for flag in others if flag.name and flag.name not in prepare_flags]:
+        for name in idle:  # The others can't be checked without loading TRL.
+            if difflib.get_close_matches(name, prepare_flags, cutoff=_LIKE_A_SLIP):
+                raise TuningError(unknown("flag", name, prepare_flags))
         log.warning(f"only the data is prepared, so these flags have no effect: {', '.join(idle)}")
     return ["prepare", *(word for flag in others if flag.name not in idle for word in flag.words)]
 

@@ -41,7 +41,7 @@ def run_training(
         raise TuningError(f"can't set up {model!r} for training: {described(error)}") from error
     try:
         trainer.train(checkpoint)
-    except (ValueError, ImportError) as error:
+    except (ValueError, ImportError, IndexError) as error:
         if trainer.state.epoch:  # Once it is under way, the flags aren't at fault, and the traceback is needed.
             raise
         raise TuningError(f"can't start training with these flags: {described(error)}") from error

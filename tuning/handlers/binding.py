@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from tuning.errors import TuningError, described, located, unknown
+from tuning.handlers.columns import duplicate_columns, skip_samples_with_large_columns
 from tuning.handlers.expressions import compiled
 from tuning.handlers.keyed import keep_if, write_column
 from tuning.handlers.registry import Handler, find_handler
@@ -88,7 +89,12 @@ def _bind(entry: HandlerConfig, origin: Origin, keys: Keys) -> Step:
     supplied = [p.name for p in parameters if p.name == "tokenizer" or (p.name == "context" and handler.is_built_in)]
     own = [parameter for parameter in parameters if parameter.name not in supplied]
     block = _Given(entry.arguments, origin, [*keys, "arguments"])
-    return Step(entry.name, handler, _arguments(handler, own, block), supplied, _removed_columns(block))
+    arguments, removed = _arguments(handler, own, block), _removed_columns(block)
+    # fms-hf-tuning's configs say `all` even for these, where it would leave nothing to train.
+    if handler.function is skip_samples_with_large_columns and removed == "all":
+        removed = []
+    spared = (arguments["existing_column_name"],) if handler.function is duplicate_columns else ()
+    return Step(entry.name, handler, arguments, supplied, removed, spared)
 
 
 def _removed_columns(block: _Given) -> str | list[str]:

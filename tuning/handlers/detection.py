@@ -1,5 +1,6 @@
 """The choice of a dataset's shape."""
 
+import re
 from collections.abc import Mapping
 
 from tuning.errors import TuningError, listed
@@ -60,27 +61,25 @@ def _rendered_text(rows: list[Row]) -> dict[str, str]:
 
 
 def _refuse_what_needs_a_decision(rows: list[Row], names: list[str], filter_: str | None) -> None:
+    preference = f"the columns {listed(names)} look like preference data, which holds replies that must not be trained."
+    # A filter on another column says nothing of the labels.
+    label = not re.search(r"\blabel\b", filter_ or "", re.IGNORECASE) and find_column(names, "label")
+    if label and _has_replies(names) and any(str(row.get(label)).strip().lower() == "false" for row in rows):
+        raise TuningError(f"{preference} To keep only the good ones, add `filter: {label}`. To train all, set `shape`.")
     if "input_ids" in names or _rendered_text(rows):
         return
-    label, image = find_column(names, "label"), find_column(names, "image", "images")
-    preference = f"the columns {listed(names)} look like preference data, which holds replies that must not be trained."
-    if find_column(names, "chosen") and find_column(names, "rejected") and not (filter_ and _has_replies(names)):
-        raise TuningError(
-            f"{preference} Say what to train, as in `columns: {{prompt: prompt, completion: chosen}}` or "
-            "`columns: {messages: chosen}`."
-        )
-    # A filter on another column says nothing of the labels.
-    is_undecided = label and "label" not in (filter_ or "").lower() and _has_replies(names)
-    if is_undecided and any(str(row.get(label or "")).strip().lower() == "false" for row in rows):
-        raise TuningError(f"{preference} To keep only the good ones, add `filter: {label}`. To train all, set `shape`.")
-    if image and any(row.get(image) for row in rows):
+    chosen, prompt = find_column(names, "chosen"), find_column(names, "prompt", "question", "instruction", "input")
+    if chosen and find_column(names, "rejected") and not (filter_ and _has_replies(names)):
+        columns = f"prompt: {prompt}, completion: {chosen}" if prompt else f"messages: {chosen}"
+        raise TuningError(f"{preference} Say what to train, as in `columns: {{{columns}}}`.")
+    if (image := find_column(names, "image", "images")) and any(row.get(image) for row in rows):
         raise TuningError(
             f"the column {image!r} holds images, which aren't supported. To train the text alone, set `shape`."
         )
 
 
 def _has_replies(names: list[str]) -> bool:
-    layout = _first_fit(None, {}, names)
+    layout = _first_fit(None, {}, [name for name in names if name != "input_ids"])
     return layout is not None and layout.form.shape != "text"
 
 

@@ -8,9 +8,19 @@ from tuning.handlers.context import Context
 from tuning.handlers.fields import Fields
 
 
+class MarkedIds(list[int]):
+    """Ids that `response_template` has masked. The mask stays with them, whatever a later handler does to `labels`."""
+
+    def __init__(self, example: Example) -> None:
+        super().__init__(example.input_ids.tolist())
+        self.mask = example.labels != UNTRAINED
+
+
 def read_pretokenized(fields: Fields, context: Context) -> list[Example]:
     ids = fields.ints("input_ids")
     labels = fields.ints("labels", len(ids)) if "labels" in fields else ids
+    if isinstance(marked := fields.value("input_ids"), MarkedIds) and len(marked.mask) == len(ids):
+        labels = np.where(marked.mask, labels, UNTRAINED)
     for mask in ("completion_mask", "assistant_masks"):
         if mask in fields:
             labels = np.where(fields.ints(mask, len(ids)), labels, UNTRAINED)

@@ -24,6 +24,11 @@ def read_prompt_completion(fields: Fields, context: Context) -> list[Document]:
     # After a prompt of plain text, a completion that looks like JSON is what the model is to write.
     if holds_messages(fields.value("prompt")) or isinstance(fields.value("completion"), list):
         prompt, completion = _as_messages(fields, "prompt", "user"), _as_messages(fields, "completion", "assistant")
+        # In preference data, a completion is often the whole conversation.
+        if completion[: len(prompt)] == prompt:
+            completion = completion[len(prompt) :]
+        elif completion[1:2] == prompt and completion[0]["role"] == "system":
+            prompt, completion = completion[:2], completion[2:]
         if context.options.train_on != "all":
             prompt = [{**message, "train": False} for message in prompt]
         return _rendered(conversation_of(fields, prompt + completion, context.options), context)

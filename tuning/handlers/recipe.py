@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
+from tuning.chat.messages import holds_messages
 from tuning.errors import TuningError
 from tuning.handlers.cells import find_column
 from tuning.handlers.code import value_digest
@@ -35,10 +36,6 @@ class Recipe:
         parts = {"encoder": self.encoder.digest, "steps": [step.digest for step in self.steps]}
         return list((vars(self) | parts | {"options": value_digest(asdict(self.options))}).values())
 
-    @property
-    def has_handlers(self) -> bool:
-        return any(step.is_listed for step in self.steps)
-
     def layout_of(self, rows: list[Row], earlier: Layout | None) -> Layout:
         """`rows` have been through the steps."""
         if earlier and not self.shape and not (self.columns or (self.text_field and earlier.given)):
@@ -52,19 +49,20 @@ class Recipe:
         if not self.text_field or self.shape not in (None, "text"):
             return {}
         names = column_names(rows)
-        is_tokenized = self.has_handlers and "input_ids" in names
-        is_rendered = is_chat(rows) and not find_column(names, self.text_field)
-        return {} if is_tokenized or is_rendered else {"text": self.text_field}
+        name = find_column(names, self.text_field)
+        is_rendered = is_chat(rows) and (not name or holds_messages(rows[0].get(name)))
+        return {} if "input_ids" in names or is_rendered else {"text": self.text_field}
 
     def _refuse_idle_options(self, shape: Shape) -> None:
-        """After handlers there is no telling, since they may have used them."""
-        options = self.options
+        """After a handler that tokenizes, or applies the tokenizer's template, there is no telling."""
+        options, is_read = self.options, any("tokenize" in step.name and step.supplied for step in self.steps)
         idle = {
             "response_template": options.response_template and not self.shares_markers and shape != "text",
             "system_prompt": options.system_prompt and shape in ("text", "pretokenized", "input-output"),
-            "train_on": options.train_on != "assistant" and shape == "pretokenized",
+            "train_on": options.train_on not in ("assistant", *["all"] * (shape == "text"))
+            and shape in ("pretokenized", "text"),
         }
-        for key in (key for key, is_idle in idle.items() if is_idle and not self.has_handlers):
+        for key in (key for key, is_idle in idle.items() if is_idle and not is_read):
             raise TuningError(f"`{key}` has no effect on the shape {shape}. Remove it, or set `shape` or `columns`.")
 
     def reads_markers(self, layout: Layout) -> bool:

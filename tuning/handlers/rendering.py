@@ -17,7 +17,7 @@ from tuning.handlers.registry import handler
 from tuning.sources.chunk import Row
 from tuning.spec.model import mistake
 
-_READS_THE_ROW = re.compile(r"""\bmessages\s*\[\s*['"]""")
+_READS_THE_ROW = re.compile(r"""\bmessages\s*(\[\s*['"]|\.messages\b)""")
 
 
 def _valid_jinja(template: str) -> str:

@@ -29,6 +29,8 @@ class Step:
     supplied: list[str]
     """The keywords that come from the pipeline, not from the config."""
     remove_columns: str | list[str]
+    spared: tuple[str, ...] = ()
+    """The columns that `remove_columns: all` leaves."""
     is_listed: bool = True
     """Whether it is one of `data_handlers`, and doesn't stand for a key such as `filter`."""
 
@@ -72,6 +74,9 @@ class Step:
     def _without_removed(self, result: Row, row: Row) -> Row:
         if not self.handler.is_built_in and not row.keys() <= result.keys():
             return result  # It didn't pass the row on, but chose each of these columns.
-        names = list(row) if self.remove_columns == "all" else [find_column(row, name) for name in self.remove_columns]
-        unwritten = {name for name in names if name and result.get(name) is row[name]}
+        if self.remove_columns == "all":
+            names = row.keys() - {find_column(row, name) for name in self.spared}
+        else:
+            names = {found for name in self.remove_columns if (found := find_column(row, name))}
+        unwritten = {name for name in names if result.get(name) is row[name]}
         return {name: value for name, value in result.items() if name not in unwritten}

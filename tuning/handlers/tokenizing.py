@@ -1,24 +1,40 @@
 """Built-in handlers that tokenize. They write `input_ids`, so that their rows go on as `pretokenized`."""
 
+from typing import Literal
+
 from pydantic import PositiveInt
 
 from tuning.handlers.cells import text_cell
 from tuning.handlers.context import Context
 from tuning.handlers.detection import choose_layout
 from tuning.handlers.encoder import Document
+from tuning.handlers.pretokenized import MarkedIds
 from tuning.handlers.readers import completed, marked_spans, read_chat, spaced
 from tuning.handlers.registry import handler
 from tuning.handlers.shapes import TOKEN_COLUMNS
 from tuning.sources.chunk import Row
 
+Truncation = bool | Literal["longest_first", "only_first", "max_length", "do_not_truncate"]
+
 
 @handler
 def tokenize(
-    row: Row, *, context: Context, text_column_name: str, truncation: bool = True, max_length: PositiveInt | None = None
+    row: Row,
+    *,
+    context: Context,
+    text_column_name: str,
+    truncation: Truncation = True,
+    max_length: PositiveInt | None = None,
 ) -> list[Row]:
     text = text_cell(row, text_column_name)
     document = Document(text, marked_spans(text, context.options), add_eos=False)
-    return _tokenized(row, [document], context, max_length if truncation else None)
+    return _tokenized(
+        row,
+        [document],
+        context,
+        None if truncation in (False, "do_not_truncate") else max_length,
+        is_marked=document.spans is not None,
+    )
 
 
 @handler
@@ -37,8 +53,13 @@ def tokenize_and_apply_chat_template_with_masking(
     return _tokenized(row, read_chat(fields, context), context, max_seq_length)
 
 
-def _tokenized(row: Row, documents: list[Document], context: Context, limit: int | None) -> list[Row]:
+def _tokenized(
+    row: Row, documents: list[Document], context: Context, limit: int | None, *, is_marked: bool = False
+) -> list[Row]:
     # Any labels or masks that the row had were not made for these ids.
     others = {name: value for name, value in row.items() if name.casefold() not in TOKEN_COLUMNS}
     examples = [context.truncate(example, limit or len(example)) for example in context.encode(documents)]
-    return [{**others, "input_ids": one.input_ids.tolist(), "labels": one.labels.tolist()} for one in examples]
+    return [
+        {**others, "input_ids": MarkedIds(one) if is_marked else one.input_ids.tolist(), "labels": one.labels.tolist()}
+        for one in examples
+    ]

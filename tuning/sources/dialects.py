@@ -79,12 +79,17 @@ class _Sample:
         return "\r\n" if end == "\r" and self.lines[start : start + 1] == ["\r\n"] else end
 
     def _is_spaced(self) -> bool:
-        """Whether a space follows the first separator of the header, and of every row."""
+        """Whether a space follows each separator of the header and of the rows, except perhaps before a quote."""
         separator = re.escape(self.separator)
-        start = re.compile(rf'(?:"(?:[^"]|"")*+"|[^{separator}]*+){separator}( ?)')
-        rows = ("".join(self.lines[first:end]) for first, end in itertools.pairwise(self.ends[self.at :]))
-        spaces = [match[1] for row in rows if (match := start.match(row))]
-        return len(self.rows[self.at]) > 1 and len(spaces) > 1 and all(spaces)
+        quoted, plain = '"(?:[^"]|"")*+"', f"[^{separator}]*+"
+        spaced = re.compile(rf"(?:{quoted}|{plain})(?:{separator}(?:{quoted}|( )(?:{quoted}|{plain})))+")
+        rows = (
+            "".join(self.lines[first:end]).rstrip("\r\n") for first, end in itertools.pairwise(self.ends[self.at :])
+        )
+        header, *matches = (spaced.fullmatch(row) for row in rows if row.strip())
+        matches = matches[:-1] or matches  # The last row of a sample may be cut short.
+        spaces = sum(bool(match and match[1]) for match in matches)
+        return bool(header and header[1]) and all(matches) and spaces >= min(2, len(matches)) > 0
 
     def _is_quoted(self) -> bool:
         """Much TSV has no quoting. Then each line is a row, and quotes are misplaced or join many lines."""

@@ -107,7 +107,7 @@ def _is_whole(text: str) -> bool:
 def _unmarked_utf16(head: bytes) -> str | None:
     """Each of its ASCII characters has a NUL on one side."""
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) <= max(len(head) // 8, 10 * min(even, odd), 1):
+    if max(even, odd) <= max(len(head) // 8, 4 * min(even, odd), 1):
         return None
     return "utf-16-le" if odd > even else "utf-16-be"
 

@@ -19,7 +19,7 @@ from pydantic import (
 
 from tuning.errors import TuningError, unknown
 from tuning.files import as_path, is_remote, is_url
-from tuning.spec.dataset import BadRowPolicy, DataSetConfig, LongRowPolicy, TemplateKwargs, check_markers, one_or_many
+from tuning.spec.dataset import BadRowPolicy, DataSetConfig, LongRowPolicy, TemplateKwargs, one_or_many
 from tuning.spec.document import Origin, read_document, read_text
 from tuning.spec.fms import translated
 from tuning.spec.model import Model, PathText, explain, mistake, text_keys
@@ -83,11 +83,6 @@ class ProcessorConfig(Model):
     def _one_template(self) -> Self:
         if self.chat_template and self.chat_template_path:
             raise mistake("`chat_template` is given too. Keep one of them.", "chat_template_path")
-        return self
-
-    @model_validator(mode="after")
-    def _markers_make_sense(self) -> Self:
-        check_markers(self.response_template, self.instruction_template)
         return self
 
     @field_validator("cache_dir")
@@ -156,6 +151,17 @@ class DataConfig(Model):
     @classmethod
     def _in_our_spelling(cls, given: Any, info: ValidationInfo) -> Any:
         return translated(given, info.context.moves if isinstance(info.context, Origin) else {})
+
+    @model_validator(mode="after")
+    def _replies_have_a_start(self) -> Self:
+        shared, message = self.dataprocessor, "this only ends what `response_template` starts. Add that."
+        for index, dataset in enumerate(self.datasets):
+            if dataset.instruction_template and not (dataset.response_template or shared.response_template):
+                raise mistake(message, "datasets", index, "instruction_template")
+        starts = [shared.response_template, *(dataset.response_template for dataset in self.datasets)]
+        if shared.instruction_template and not any(starts):
+            raise mistake(message, "dataprocessor", "instruction_template")
+        return self
 
     @model_validator(mode="after")
     def _can_stream(self) -> Self:

@@ -185,15 +185,9 @@ class DataSetConfig(Model):
 
     @model_validator(mode="after")
     def _markers_make_sense(self) -> Self:
-        check_markers(self.response_template, self.instruction_template)
         if self.response_template and self.train_on != "assistant":
             raise mistake("`response_template` already says what is trained. Keep one of them.", "train_on")
         return self
-
-
-def check_markers(response: str | None, instruction: str | None) -> None:
-    if instruction and not response:
-        raise mistake("this only ends what `response_template` starts. Add that.", "instruction_template")
 
 
 def _name_from(paths: list[str] | None) -> str:

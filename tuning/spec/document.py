@@ -19,6 +19,7 @@ Moves = dict[Keys, Keys]
 
 # What stands under these is the user's own, whatever its keys are called.
 _FREE_FORM = ("arguments", "load_kwargs", "chat_template_kwargs")
+_LOST_TO_A_COMMENT = re.compile(r"^[ -]*+((?:response_|instruction_)?template|system_prompt): +#", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 _HINTS = {
     "escape": " In double quotes a backslash starts an escape: use single quotes, or / in a path.",
@@ -92,6 +93,9 @@ def _yaml_problem(text: str, error: yaml.MarkedYAMLError) -> str:
 
 def _parse_yaml(path: Path, text: str, text_keys: Collection[str]) -> tuple[Any, Origin]:
     _check_limits(path, text)
+    if lost := _LOST_TO_A_COMMENT.search(text):
+        line = text.count("\n", 0, lost.start()) + 1
+        raise TuningError(f"{path}, line {line}: # starts a comment, so `{lost[1]}` has no value. Put it in quotes.")
     root = yaml.compose(text, _Loader)
     origin = Origin(path, dict(_lines(path, root, (), root)))
     return root and _Loader("").construct_document(_as_typed(root, text_keys)), origin

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tuning.errors import unknown
@@ -93,5 +94,13 @@ def _split(arguments: object, within: Keys) -> dict[str, Any]:
         if type(size := split.get(side)) is int and size:
             split[side] = {"rows": size}
         if size is not None and other not in split:
-            split[other] = round(1 - size, 12) if isinstance(size, float) and 0 <= size <= 1 else 1.0
+            split[other] = _rest(size)
     return split
+
+
+def _rest(size: Any) -> float:
+    """All that a count leaves, or the other part of a share."""
+    with suppress(ValueError, TypeError):
+        if not isinstance(size, int) and 0 <= float(size) <= 1:
+            return round(1 - float(size), 12)
+    return 1.0

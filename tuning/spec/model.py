@@ -44,6 +44,8 @@ class Model(BaseModel):
         for key in given:
             if key not in cls.model_fields:
                 raise mistake(cls._misplaced(key) or unknown("key", key, cls.model_fields), str(key))
+            if isinstance(given[key], bool) and cls.model_fields[key].annotation is not bool:  # It would pass for 1.
+                raise mistake(f"this is no switch; found {str(given[key]).lower()}.", key)
         return {key: value for key, value in given.items() if value is not None}
 
     @classmethod

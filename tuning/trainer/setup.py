@@ -18,7 +18,10 @@ def check_setup(trainer: SFTTrainer, data: DataProcessor, *, own_collator: bool)
     config = trainer.model.config.get_text_config()
     # Only warnings: the data may hold no such token, and no example that long.
     if data.encoder.vocabulary_size > getattr(config, "vocab_size", data.encoder.vocabulary_size):
-        log.warning(f"the tokenizer has more tokens than the model's {config.vocab_size}. Resize its embeddings")
+        log.warning(
+            f"the tokenizer has more tokens than the model's {config.vocab_size}. "
+            "Resize its embeddings, or name the new ones in `add_special_tokens`"
+        )
     if data.max_seq_length > getattr(config, "max_position_embeddings", data.max_seq_length):
         log.warning(f"the model has only {config.max_position_embeddings} positions. Lower max_seq_length to that")
     if data.packed and own_collator:
