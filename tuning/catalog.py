@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tuning.benchmark import Benchmark
 from tuning.cache import Cache
 from tuning.engines.checked import wants_fast_engine
 from tuning.errors import located
@@ -22,12 +23,14 @@ from tuning.log import log
 from tuning.opened import Opened
 from tuning.prepared import Prepared, prepare
 from tuning.repeats import RepeatCheck
+from tuning.selection import select
 from tuning.sources.dataset import Source
 from tuning.sources.finding import find_sources
 from tuning.spec.config import DataConfig, ProcessorConfig
 from tuning.store import Storer
 from tuning.streaming.bounded import BoundedCache
 from tuning.streaming.streamed import Streamed
+from tuning.summary import announce_counts, find_cautions
 
 # The column in which an export's examples name their dataset.
 _ORIGIN = "dataset"
@@ -62,8 +65,15 @@ class Catalog:
             opened = [self._open(index, found, storers[index], bounded) for index, found in sources.items()]
             if self.settings.streaming:  # Its work has only begun.
                 cleanup.pop_all()
+        if prepared := [dataset for dataset in opened if isinstance(dataset, Prepared)]:
+            opened = list(map(_announced, select(prepared, self.settings, self._benchmark)))
         repeats.after(opened)
         return opened
+
+    @cached_property
+    def _benchmark(self) -> Benchmark | None:
+        with located(self.config.origin.place(["dataprocessor", "decontaminate"])):
+            return Benchmark.read(self.settings.decontaminate) if self.settings.decontaminate else None
 
     @property
     def is_open(self) -> bool:
@@ -114,14 +124,22 @@ class Catalog:
             max_seq_length=self.max_seq_length,
             on_long_row=dataset.on_long_row or settings.on_long_row,
             on_bad_row=dataset.on_bad_row or settings.on_bad_row,
+            benchmark=self._benchmark.runs if self._benchmark else None,
         )
 
     def _open(self, index: int, sources: tuple[Source, Source], storer: Storer, bounded: BoundedCache) -> Opened:
         export = self.exports.get(index)
         if self.settings.streaming:
-            return Streamed(sources, storer, bounded, self.settings)
+            return Streamed(sources, storer, bounded, self.settings, self._benchmark)
         prepared = prepare(sources, storer, self.settings.seed)
         return replace(prepared, exported_epochs=export.manifest.epochs) if export else prepared
+
+
+def _announced(dataset: Prepared) -> Opened:
+    announce_counts(dataset.config.name, dataset.tally)
+    for caution in find_cautions(dataset.config, dataset.tally):
+        log.warning(f"{dataset.config.name}: {caution}")
+    return dataset
 
 
 def _by_origin(export: Prepared, names: list[str]) -> Iterator[Prepared]:

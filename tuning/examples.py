@@ -54,15 +54,17 @@ class Example:
 COLUMNS = ("input_ids", "labels", "seq_lengths")
 
 
-def to_columns(examples: Sequence[Example]) -> dict[str, pa.Array]:
-    return {name: _list_array([getattr(example, name) for example in examples]) for name in COLUMNS}
+def to_columns(examples: Sequence[Example], joined: Sequence[int] | None = None) -> dict[str, pa.Array]:
+    """`joined` may say how many of them make each row, which saves copying them into packs first."""
+    bounds = np.arange(len(examples) + 1) if joined is None else np.cumsum([0, *joined])
+    return {name: _list_array([getattr(example, name) for example in examples], bounds) for name in COLUMNS}
 
 
-def _list_array(lists: list[Ints]) -> pa.Array:
-    offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
+def _list_array(lists: list[Ints], bounds: Ints) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)[bounds]
     values = np.concatenate([np.empty(0, np.int32), *lists], dtype=np.int32)
     return pa.Array.from_buffers(
-        pa.list_(pa.int32()), len(lists), [None, pa.py_buffer(offsets)], children=[to_arrow(values)]
+        pa.list_(pa.int32()), len(bounds) - 1, [None, pa.py_buffer(offsets)], children=[to_arrow(values)]
     )
 
 
@@ -82,12 +84,14 @@ def list_parts(array: pa.ListArray) -> tuple[Ints, Ints]:
 
 
 class ExampleTable:
-    """Reads single examples from such columns without copying them."""
+    """Reads single examples from a cached chunk without copying them."""
 
     def __init__(self, table: pa.RecordBatch) -> None:
         (self._tokens, self._ids), (_, self._labels), (self._documents, self._lengths) = (
             list_parts(table[name]) for name in COLUMNS
         )
+        self.rows = to_numpy(table["row"])
+        """The number of each one's row in its chunk."""
 
     def __getitem__(self, index: int) -> Example:
         start, end = self._tokens[index : index + 2].tolist()

@@ -23,7 +23,10 @@ DECODER = json.JSONDecoder(parse_float=_WrittenNumber, parse_constant=_WrittenNu
 def loads(text: str) -> Any:
     """Raises a ValueError, which `fault` explains."""
     try:
-        value = DECODER.decode(text)
+        # `decode` is `raw_decode` and two searches for space, which a row seldom has around it.
+        value, end = DECODER.raw_decode(text) if text.startswith("{") else (None, -1)
+        if end != len(text):
+            value = DECODER.decode(text)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     if text.count("[") + text.count("{") > DEPTH and _is_too_deep(value):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -11,14 +12,15 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeE
 
 from tuning.errors import TuningError, located
 from tuning.examples import Ints
-from tuning.log import SPEAKS, log
-from tuning.order.split import split_examples, subset
+from tuning.log import SPEAKS
+from tuning.order.split import split_examples
 from tuning.order.windows import Arrangement, ExportedWindows, Members, PreparedWindows, Windows
 from tuning.sources.dataset import Source
+from tuning.sources.places import Places
 from tuning.spec.dataset import DataSetConfig
 from tuning.store import Store, Storer
 from tuning.stored import UNITS, Stored, index_digest
-from tuning.summary import announce_counts, announce_layout, empty_side, find_cautions, nothing_left
+from tuning.summary import announce_layout, empty_side, nothing_left
 from tuning.tally import Tally
 
 
@@ -52,42 +54,40 @@ class Prepared:
 
 
 def prepare(sources: tuple[Source, Source], storer: Storer, seed: int) -> Prepared:
+    """Its examples are yet to be selected, and counted as used."""
     config, tally, was_fast = sources[0].dataset, Tally(storer.recipe), storer.fast
-    main, own_validation = (_indexes(_with_progress(source, storer), tally) for source in sources)
+    main, own_validation = (_kept(_with_progress(source, storer), tally) for source in sources)
     if storer.fast != was_fast:  # It was wrong on a sample, and so may be on rows that weren't sampled.
         return prepare(sources, storer, seed)
-    files, indexes = [path for path, _ in main + own_validation], [index for _, index in main + own_validation]
-    sizes = [len(index) for index in indexes]
-    end = sum(sizes[: len(main)])
+    chunks, end = main + own_validation, sum(len(chunk.entries) for chunk in main)
+    sizes = [len(chunk.entries) for chunk in chunks]
     with located(f"dataset {config.name!r}"):
         if not end:
             raise nothing_left(tally)
         if sources[1] and end == sum(sizes):
             raise nothing_left(tally, " of its validation data")
-        index = np.concatenate(indexes)
+        index = np.concatenate([chunk.entries for chunk in chunks])
         train, held = _split(config, index[:end], seed)
-    if config.max_rows:
-        train = subset(train, index["rows"][train], config.max_rows, seed)
     examples = {"train": train, "validation": np.concatenate([held, np.arange(end, len(index))])}
-    for side, numbers in examples.items():
-        tally.assign(side, index[numbers])
-    _announce(config, tally)
-    return Prepared(config, tally, Store.on_demand(files, sizes), index, examples)
+    announce_layout(config.name, tally)
+    store = Store.on_demand([chunk.path for chunk in chunks], sizes, [chunk.places for chunk in chunks])
+    return Prepared(config, tally, store, index, examples)
 
 
-def _indexes(chunks: Iterable[Stored], tally: Tally) -> list[tuple[Path, np.ndarray]]:
+class _Kept(NamedTuple):
+    """Of a stored chunk, which is not itself kept mapped."""
+
+    path: Path
+    entries: np.ndarray
+    places: Places
+
+
+def _kept(chunks: Iterable[Stored], tally: Tally) -> list[_Kept]:
     found = []
     for chunk in chunks:
         tally.add(chunk)
-        found.append((chunk.path, chunk.index))
+        found.append(_Kept(chunk.path, chunk.index, chunk.places))
     return found
-
-
-def _announce(config: DataSetConfig, tally: Tally) -> None:
-    announce_layout(config.name, tally)
-    announce_counts(config.name, tally)
-    for caution in find_cautions(config, tally):
-        log.warning(f"{config.name}: {caution}")
 
 
 def _with_progress(source: Source, storer: Storer) -> Iterator[Stored]:

@@ -14,6 +14,7 @@ from tuning.handlers.binding import bind_steps
 from tuning.handlers.encoder import Encoder
 from tuning.opened import Opened
 from tuning.order.deal import Topology
+from tuning.report.plan import make_report, with_steps
 from tuning.sequence import ExampleSequence, Mixer
 from tuning.spec.config import DataConfig, ProcessorConfig
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 DEFAULT_MAX_SEQ_LENGTH = 4096
 
 _NO_DATA = {
-    "train": "no dataset trains: each has `sampling: 0`, or a `split` with no `train` share. Give one a share.",
+    "train": "no dataset trains: each has `sampling: 0`, a `split` with no `train` share, or no row left.",
     "validation": "there is no validation data. Give a dataset a `split` with `validation`, or `validation_paths`.",
 }
 
@@ -73,6 +74,10 @@ class DataProcessor:
         path = self._cache.path([sequence.fingerprint.model_dump(), sequence.columns])
         self._cache.fetch(path, lambda: sequence.next_epoch(sequence.mix.start()))
         return Dataset.from_file(str(path))
+
+    def report(self, batch_size: int | None = None) -> dict[str, Any]:
+        """What training would see, as `inspect --json` prints it. With a global `batch_size`, also in steps."""
+        return with_steps(make_report(self), batch_size)
 
     @cached_property
     def collator(self) -> "Collator":

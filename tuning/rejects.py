@@ -1,10 +1,10 @@
-"""The bad rows that `on_bad_row: skip` left out."""
+"""The rows that are listed as they are dropped: bad ones, and those that match another."""
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Generic, NamedTuple, TypeVar
 
 from tuning.errors import file_errors
 from tuning.sources.chunk import BadRow, Chunk
@@ -21,6 +21,17 @@ class Reject(NamedTuple):
     """The start of the row."""
 
 
+class Match(NamedTuple):
+    place: Place
+    reason: str
+    matches: Place
+    words: str
+    """Those that it shares with a benchmark."""
+
+
+Entry = TypeVar("Entry", Reject, Match)
+
+
 def find_rejects(chunk: Chunk, noted: list[tuple[int, str]]) -> list[Reject]:
     """The cache knows no paths, so it notes a reject by its number in its chunk."""
     reasons = dict(noted)
@@ -32,26 +43,26 @@ def _text(row: object) -> str:
     return row.text if isinstance(row, BadRow) else json.dumps(row, ensure_ascii=False, default=str)
 
 
-class Rejects:
-    """Those of one dataset. They wait in a temporary file, since a stream may have any number."""
+class Listing(Generic[Entry]):
+    """The entries of one dataset. They wait in a temporary file, since a stream may have any number."""
 
     def __init__(self) -> None:
-        self.first: Reject | None = None
+        self.first: Entry | None = None
 
-    def extend(self, rejects: list[Reject]) -> None:
-        for reject in rejects:
-            self.first = self.first or reject
-            with file_errors("note a bad row in a temporary file", "Make room, or set TMPDIR."):
-                self._file.seek(0, 2)
-                self._file.write(json.dumps(reject) + "\n")
+    def extend(self, entries: Iterable[Entry]) -> None:
+        with file_errors("list a dropped row in a temporary file", "Make room, or set TMPDIR."):
+            self._file.seek(0, 2)
+            for entry in entries:
+                self.first = self.first or entry
+                self._file.write(json.dumps(entry._asdict()) + "\n")
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """As `rejects.jsonl` lists them."""
+        """As an export lists them."""
         counter = LineCounter()
         self._file.seek(0)
-        for where, reason, text in map(json.loads, self._file):
-            place = Place(*where)
-            yield {"file": place.file, place.unit: counter.number(place), "reason": reason, "text": text}
+        for entry in map(json.loads, iter(self._file.readline, "")):
+            own = counter.as_json(Place(*entry.pop("place")))
+            yield own | entry | ({"matches": counter.as_json(Place(*entry["matches"]))} if "matches" in entry else {})
 
     @cached_property
     def _file(self) -> IO[str]:

@@ -24,7 +24,7 @@ class RepeatCheck:
         training = [source for source in sources if source.dataset.trains]
         weighted = [source for source in training if source.dataset.sampling]
         for source in training:
-            self._warn(source.dataset, source.dataset.repeat or 1, "Lower its `repeat`")
+            self._warn(source.dataset, source.dataset.repeat or 1)
         if len(weighted) > 1 and self._waits_for_all:
             self._compare([(source.dataset, self._estimate(source)) for source in weighted])
 
@@ -46,13 +46,16 @@ class RepeatCheck:
     def _compare(self, sizes: list[tuple[DataSetConfig, float]]) -> None:
         rates = [(config, (config.sampling or 0) / size) for config, size in sizes]
         for config, rate in rates:
-            remedy = "Lower its `sampling`, or set `sampling_stopping_strategy: first_exhausted`"
-            self._warn(config, rate / min(rate for _, rate in rates), remedy)
+            self._warn(config, rate / min(rate for _, rate in rates))
 
-    def _warn(self, config: DataSetConfig, passes: float, remedy: str) -> None:
+    def _warn(self, config: DataSetConfig, passes: float) -> None:
         if round(passes, 6) > MANY_PASSES and config.name not in self._warned:
             self._warned.add(config.name)
-            log.warning(
-                f"{config.name}: the mix repeats it about {passes:,.0f} times an epoch, "
-                f"so the model may learn it by heart. {remedy}"
-            )
+            log.warning(f"{config.name}: {too_many_passes(config, passes)}")
+
+
+def too_many_passes(config: DataSetConfig, passes: float) -> str:
+    remedy = "`sampling`, or set `sampling_stopping_strategy: first_exhausted`" if config.sampling else "`repeat`"
+    return (
+        f"the mix repeats it about {passes:,.0f} times an epoch, so the model may learn it by heart. Lower its {remedy}"
+    )

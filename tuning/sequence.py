@@ -41,20 +41,20 @@ class ExampleSequence:
 
     def next_epoch(self, position: Position) -> Iterator[pa.RecordBatch]:
         """The examples from `position` to the end of its epoch, each with its dataset's name. Advances `position`."""
-        examples: list[Example] = []
+        examples: list[list[Example]] = []
         names: list[str] = []
         tokens, name_of = 0, self.names
         for draw in self.mix.draws(position, position.epoch + 1):
             if tokens >= _TOKENS_PER_BATCH:
                 yield self._batch(examples, names)
                 examples, names, tokens = [], [], 0
-            examples.append(gather(draw))
+            examples.append(_documents(draw))
             names.append(name_of[draw.dataset])
-            tokens += len(examples[-1])
+            tokens += sum(map(len, examples[-1]))
         yield self._batch(examples, names)
 
-    def _batch(self, examples: list[Example], names: list[str]) -> pa.RecordBatch:
-        columns = to_columns(examples)
+    def _batch(self, examples: list[list[Example]], names: list[str]) -> pa.RecordBatch:
+        columns = to_columns([part for parts in examples for part in parts], list(map(len, examples)))
         return pa.record_batch({**{name: columns[name] for name in self.columns}, "dataset": _strings(names)})
 
 
@@ -65,7 +65,11 @@ def _strings(texts: list[str]) -> pa.Array:
 
 
 def gather(draw: Draw) -> Example:
-    return Example.joined([draw.store[number] for number in draw.numbers.tolist()])
+    return Example.joined(_documents(draw))
+
+
+def _documents(draw: Draw) -> list[Example]:
+    return [draw.store[number] for number in draw.numbers.tolist()]
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from typing import Self
 from tuning.cache import Cache, read_batch
 from tuning.engines.checked import fast_engine_version
 from tuning.errors import file_errors
-from tuning.examples import Example, ExampleTable
+from tuning.examples import Example, ExampleTable, Ints
 from tuning.executors.job import Executor, Job, Pending
 from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
 from tuning.log import log
 from tuning.sources.chunk import Chunk
+from tuning.sources.places import Place, Places
 from tuning.stored import Stored
 
 # How far a process works ahead of a chunk that another has claimed, beyond the chunks that its own workers hold.
@@ -90,21 +91,34 @@ class Store:
     starts: list[int]
     """The number of each file's first example."""
     open: Callable[[Path], ExampleTable]
+    origins: list[Places]
+    """Of each file's rows."""
 
     @classmethod
-    def on_demand(cls, files: list[Path], sizes: Sequence[int]) -> Self:
+    def on_demand(cls, files: list[Path], sizes: Sequence[int], origins: list[Places]) -> Self:
         """For more files than a process may map."""
-        return cls(files, [0, *itertools.accumulate(sizes[:-1])], _open)
+        return cls(files, [0, *itertools.accumulate(sizes[:-1])], _open, origins)
 
     @classmethod
     def holding(cls, chunks: Sequence[Stored]) -> Self:
         """Its files may be deleted while it is in use, and their memory is given back with it."""
         tables = {chunk.path: ExampleTable(chunk.batch) for chunk in chunks}
         starts = [0, *itertools.accumulate(len(chunk.index) for chunk in chunks[:-1])]
-        return cls([chunk.path for chunk in chunks], starts, tables.__getitem__)
+        return cls([chunk.path for chunk in chunks], starts, tables.__getitem__, [chunk.places for chunk in chunks])
+
+    def places(self, numbers: Ints) -> list[Place]:
+        """Those of the examples' rows. A chunk may have to be read again for it, but only once."""
+        found = {}
+        for file, within in itertools.groupby(sorted(numbers.tolist()), self._file_of):
+            places, rows = self.origins[file](), self.open(self.files[file]).rows
+            found.update({number: places[rows[number - self.starts[file]]] for number in within})
+        return [found[number] for number in numbers.tolist()]
+
+    def _file_of(self, number: int) -> int:
+        return bisect.bisect_right(self.starts, number) - 1
 
     def __getitem__(self, number: int) -> Example:
-        file = bisect.bisect_right(self.starts, number) - 1
+        file = self._file_of(number)
         return self.open(self.files[file])[number - self.starts[file]]
 
 

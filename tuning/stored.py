@@ -19,11 +19,18 @@ from tuning.handlers.pipeline import Processed
 from tuning.handlers.shapes import Layout
 from tuning.rejects import Reject, find_rejects
 from tuning.sources.chunk import Chunk
+from tuning.sources.places import Places
 
 # What the order needs to know of an example. A row is counted at its first example.
 INDEX = np.dtype(
-    [("length", "i4"), ("trained", "i4"), ("masked", "u1"), ("rows", "u1"), ("group", "u8"), ("digest", "u8")]
+    [
+        *[("length", "i4"), ("trained", "i4"), ("masked", "u1"), ("unstopped", "u1"), ("rows", "u1")],
+        *[("match", "i4"), ("group", "u8"), ("digest", "u8")],
+    ]
 )
+NO_MATCH = -1
+# A template may train a line break or so after the token that stops a reply.
+_TOKENS_AFTER_STOP = 2
 # The field that each `sampling_unit` counts.
 UNITS = {"rows": "rows", "tokens": "length", "trained_tokens": "trained"}
 
@@ -41,11 +48,12 @@ class Stored:
     size: int
     """That of the chunk."""
     is_new: bool
+    places: Places
     rejects: list[Reject]
 
     @classmethod
     def of(cls, chunk: Chunk, path: Path, batch: pa.RecordBatch, is_new: bool) -> Self:
-        stored = cls(path, batch, chunk.size, is_new, [])
+        stored = cls(path, batch, chunk.size, is_new, chunk.places(), [])
         stored.rejects.extend(find_rejects(chunk, stored.notes["rejects"]))
         return stored
 
@@ -82,7 +90,10 @@ def to_batch(result: Processed) -> pa.RecordBatch:
     index["trained"], index["masked"] = _trained_and_masked(labels, offsets[:-1], list_parts(columns["seq_lengths"])[1])
     index["rows"][sizes.cumsum() - sizes] = 1
     index["group"] = np.array([row.group for row in result.rows], np.uint64).repeat(sizes)
+    index["match"] = np.array([result.matches.get(row.number, NO_MATCH) for row in result.rows], np.int32).repeat(sizes)
+    index["unstopped"] = index["masked"] & _is_unstopped(labels, offsets, result.context.stop_ids())
     index["digest"] = _digests(columns)
+    columns["row"] = to_arrow(np.array([row.number for row in result.rows], np.int32).repeat(sizes))
     columns |= {name: to_arrow(index[name]) for name in INDEX.names or ()}
     return pa.record_batch(columns, metadata={"notes": json.dumps(_notes(result))})
 
@@ -93,6 +104,16 @@ def _trained_and_masked(labels: Ints, starts: Ints, documents: Ints) -> tuple[In
     trained = ~untrained
     trained[documents.cumsum() - documents] = untrained[starts] = False
     return np.add.reduceat(trained, starts, dtype=np.int32), np.logical_or.reduceat(untrained, starts)
+
+
+def _is_unstopped(labels: Ints, offsets: Ints, stop_ids: list[int]) -> NDArray[np.bool]:
+    """Whether each example's last trained tokens lack a stop."""
+    is_trained = np.append(labels != UNTRAINED, False)
+    run_ends = np.flatnonzero(is_trained[:-1] & ~is_trained[1:])
+    lasts = offsets[1:] - 1
+    lasts = np.where(is_trained[lasts], lasts, run_ends[run_ends.searchsorted(lasts) - 1])
+    ending = np.maximum(lasts[:, None] - np.arange(_TOKENS_AFTER_STOP + 1), offsets[:-1, None])
+    return ~np.isin(labels[ending], stop_ids).any(axis=1)  # type: ignore[return-value]
 
 
 def _digests(columns: dict[str, pa.Array]) -> NDArray[np.uint64]:
@@ -113,6 +134,7 @@ def _notes(result: Processed) -> dict[str, Any]:
         "dropped": result.context.dropped,
         "rejects": result.context.rejects,
         "unread": sorted(result.context.unread),
+        "typed": sorted(result.context.typed),
         "stops": sorted(result.context.stops),
         "usage": asdict(result.context.usage),
     }

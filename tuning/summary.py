@@ -3,7 +3,7 @@
 import re
 
 from tuning.errors import TuningError, listed
-from tuning.handlers.pipeline import BAD, FILTERED, TOO_LONG, WITHOUT_MARKER, WITHOUT_REPLY
+from tuning.handlers.pipeline import BAD, CONTAMINATED, DUPLICATE, FILTERED, TOO_LONG, WITHOUT_MARKER, WITHOUT_REPLY
 from tuning.log import log
 from tuning.spec.dataset import DataSetConfig
 from tuning.tally import Tally
@@ -13,6 +13,8 @@ TOLERATED_LOSS = 0.01
 
 _REMEDIES = {
     BAD: "An export lists the bad ones in rejects.jsonl.",
+    CONTAMINATED: "See in `tuning inspect` what they match. If it is boilerplate, raise `ngram`.",
+    DUPLICATE: "See in `tuning inspect` what they repeat.",
     FILTERED: "",
     TOO_LONG: "Raise max_seq_length, or choose another `on_long_row`.",
     WITHOUT_MARKER: "Check that `response_template` is spelled as in the text, spaces and line breaks included.",
@@ -25,7 +27,7 @@ def announce_layout(name: str, tally: Tally) -> None:
     read = " ".join(step.arguments["source"] for step in tally.recipe.steps if not step.is_listed).casefold()
     ignored = [name for name in tally.column_names if not _is_read(name, tally, read)]
     others = f" (ignoring {listed(ignored)})" if ignored else ""
-    log.info(f"{name}: shape {shape}, from {listed(used)}{others}; training {_trains(tally)}")
+    log.info(f"{name}: shape {shape}, from {listed(used)}{others}; training {what_trains(tally)}")
     if tally.engine_refusal:
         log.info(f"{name}: using the Hugging Face tokenizer, not the faster fastokens, since {tally.engine_refusal}")
 
@@ -47,10 +49,26 @@ def announce_counts(name: str, tally: Tally, when: str = "") -> None:
     )
     if counts["declined"]:
         log.info(f"{name}: {counts['declined']:,} texts that fastokens can't take went to the Hugging Face tokenizer")
-    if losses := _losses(tally):
-        (log.warning if _loses_much(tally) else log.info)(f"{name}: {losses}")
-    if tally.rejects.first:
-        log.warning(f"{name}: skipped {tally.dropped[BAD]:,} bad row(s).{_first_reject(tally)}")
+    if (losses := _losses(tally)) and not _loses_much(tally):
+        log.info(f"{name}: {losses}")
+    for warning in large_losses(tally):
+        log.warning(f"{name}: {warning}")
+
+
+def large_losses(tally: Tally) -> list[str]:
+    skipped = f"skipped {tally.dropped[BAD]:,} bad row(s).{_first_reject(tally)}"
+    return [_losses(tally)] * _loses_much(tally) + [skipped] * bool(tally.rejects.first)
+
+
+def shape_reason(tally: Tally) -> str:
+    recipe, layout = tally.recipe, tally.layout
+    if recipe.shape or recipe.columns:
+        return f"as `{'shape' if recipe.shape else 'columns'}` says"
+    if any(step.is_listed for step in recipe.steps) and (layout.given or layout.form.shape == "pretokenized"):
+        return "as its handlers leave it"
+    if layout.given:
+        return "as `dataset_text_field` says" if recipe.text_field else "since it has only one column"
+    return "the first that its columns fit"
 
 
 def nothing_left(tally: Tally, of: str = "") -> TuningError:
@@ -67,7 +85,7 @@ def empty_side(side: str, sizes: str) -> TuningError:
     return TuningError(f"the split leaves {side} empty, given {sizes}. {remedy[side]}")
 
 
-def _trains(tally: Tally) -> str:
+def what_trains(tally: Tally) -> str:
     options, layout = tally.recipe.options, tally.layout
     if tally.recipe.reads_markers(layout):
         return f"what follows {options.response_template!r}"
@@ -100,13 +118,40 @@ def _loses_much(tally: Tally) -> bool:
 
 
 def find_cautions(config: DataSetConfig, tally: Tally) -> list[str]:
-    """Once all rows are counted."""
+    """For a stream, of the rows that are counted so far."""
     cautions = []
     if (unused := tally.rows["unused"]) and not config.max_rows:
         cautions.append(f"{unused:,} rows are unused, as its `split` or `sampling` says")
-    if config.trains and tally.rows["train"] < (config.max_rows or 0):
+    if config.trains and tally.covered == 1 and tally.rows["train"] < (config.max_rows or 0):
         cautions.append(f"it has only {tally.rows['train']:,} rows to train, fewer than its `max_rows`")
-    return cautions + find_label_cautions(tally)
+    if config.trains and tally.covered == 1 and not tally.rows["train"]:
+        cautions.append("all of its training rows are dropped, so it is left out of the mix")
+    if leaked := tally.counts["leaked"]:
+        cautions.append(
+            f"{leaked:,} of its {tally.sides['validation']['examples']:,} validation examples also occur in training, "
+            "which flatters the validation loss. Set `deduplicate: true`"
+        )
+    return cautions + _counted_cautions(tally) + find_label_cautions(tally)
+
+
+def _counted_cautions(tally: Tally) -> list[str]:
+    train, cautions = tally.sides["train"], []
+    if train["unstopped"] > TOLERATED_LOSS * train["masked"]:
+        remedy = (
+            "Raise max_seq_length, or set `on_long_row: drop`"
+            if tally.counts["examples_cut"]
+            else "End each with an EOS"
+        )
+        cautions.append(
+            f"in {train['unstopped']:,} of {train['masked']:,} examples the last reply ends in no trained stop token, "
+            f"which teaches the model to run on. {remedy}"
+        )
+    if typed := tally.counts["typed_controls"]:
+        cautions.append(
+            f"{typed:,} message(s) have control tokens typed in their text, such as {listed(sorted(tally.typed)[:3])}. "
+            "The model can't tell those from the template's own. Remove them, in a handler or with a `filter`"
+        )
+    return cautions
 
 
 def find_label_cautions(tally: Tally) -> list[str]:

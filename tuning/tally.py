@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tuning.examples import Ints
 from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
-from tuning.rejects import Rejects
+from tuning.rejects import Listing, Match, Reject
 from tuning.stored import Stored
 
+_SUMMED = ("rows", "length", "trained", "masked", "unstopped")
 LOSSES = ("examples_cut", "tokens_cut", "examples_dropped", "trained_tokens_lost")
 
 
@@ -20,9 +22,17 @@ class Tally:
     found_layout: Layout | None = None
     column_names: dict[str, None] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
-    """Those of the handlers' context, the `chunks` and `new_chunks`, `all_trained_tokens`, and texts `declined`."""
+    """Those of the handlers' context, the `chunks` and `new_chunks`, `all_trained_tokens`, `declined` and `leaked`."""
     dropped: Counter[str] = field(default_factory=Counter)
-    rejects: Rejects = field(default_factory=Rejects)
+    rejects: Listing[Reject] = field(default_factory=Listing)
+    matches: Listing[Match] = field(default_factory=Listing)
+    typed: set[str] = field(default_factory=set)
+    lengths: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
+    """How many training examples have each length."""
+    covered: float = 1
+    """The share of a pass that is counted. The next two are for a stream as well."""
+    draws: int = 0
+    own_validation_rows: int = 0
     stops: set[str] = field(default_factory=set)
     unread: set[str] = field(default_factory=set)
     masked: bool = False
@@ -42,12 +52,20 @@ class Tally:
         self.found_layout = self.found_layout or chunk.layout
         self.column_names |= dict.fromkeys(chunk.notes["column_names"])
         self.stops.update(chunk.notes["stops"])
+        self.typed.update(chunk.notes["typed"])
         self.unread.update(chunk.notes["unread"])
         self.engine_refusal = self.engine_refusal or chunk.usage.refusal
         self.masked |= bool(chunk.index["masked"].any())
 
     def assign(self, side: str, entries: np.ndarray) -> None:
-        self.sides[side].update({name: int(entries[name].sum()) for name in ("rows", "length", "trained")})
+        self.sides[side].update({name: int(entries[name].sum()) for name in _SUMMED}, examples=len(entries))
+        if side == "train":
+            lengths = np.bincount(entries["length"], minlength=len(self.lengths))
+            self.lengths = lengths + np.pad(self.lengths, (0, len(lengths) - len(self.lengths)))
+
+    def drop(self, matches: list[Match]) -> None:
+        self.dropped.update(match.reason for match in matches)
+        self.matches.extend(matches)
 
     @property
     def layout(self) -> Layout:
@@ -70,14 +88,22 @@ class Tally:
         return {"read": self.counts["rows"], **used, "unused": unused}
 
     def summary(self) -> dict[str, Any]:
-        """For a manifest."""
+        """For the report. What is counted of a stream is scaled up to a whole pass."""
+        rows = {name: self._whole(count) for name, count in self.rows.items() if name != "read"}
+        rows["validation"] += self.own_validation_rows
+        dropped = {reason: self._whole(count) for reason, count in self.dropped.items()}
         return {
+            "estimated": self.covered < 1,
             "shape": self.layout.form.shape,
             "columns": self.columns,
-            "rows": {**self.rows, "dropped": dict(self.dropped)},
-            "tokens": self.sides["train"]["length"],
-            "trained_tokens": self.sides["train"]["trained"],
+            "rows": {"read": sum(rows.values()) + sum(dropped.values()), **rows, "dropped": dropped},
+            "examples": self._whole(self.sides["train"]["examples"]),
+            "tokens": self._whole(self.sides["train"]["length"]),
+            "trained_tokens": self._whole(self.sides["train"]["trained"]),
             "masked": self.masked,
             "stop_tokens": sorted(self.stops),
-            **{name: self.counts[name] for name in LOSSES},
+            **{name: self._whole(self.counts[name]) for name in LOSSES},
         }
+
+    def _whole(self, count: int) -> int:
+        return round(count / self.covered)

@@ -103,19 +103,20 @@ class Skeleton:
 def take_apart(conversation: Conversation) -> tuple[Hashable, list[str]]:
     """Its form, which is equal for conversations with equal skeletons, and the texts of its skeleton.
 
-    Nearly every message is a role and a bare text, and then the roles are the form: no skeleton need be built.
+    Nearly every message is a role and a text, and then no skeleton need be built: the roles and the space around the
+    texts are the form.
     """
     messages, kept = conversation.messages, _kept(conversation.messages)
-    variables = conversation.variables and repr(conversation.variables)
-    roles, texts = [], []
+    variables = repr(conversation.variables) if conversation.variables else None
+    frames, texts = list[Hashable](), []
     for message in messages[kept:]:
         text = message["content"]
-        if len(message) > 2 or not text or text.strip() is not text or "think>" in text:
+        if len(message) > 2 or not (core := text.strip()) or "think>" in text:
             skeleton = Skeleton.of(conversation)
-            return (repr(skeleton.conversation.messages), variables or None), skeleton.texts
-        roles.append(message["role"])
-        texts.append(text)
-    return (kept and repr(messages[0]), variables or None, *roles), texts
+            return (repr(skeleton.conversation.messages), variables), skeleton.texts
+        frames.append(message["role"] if core is text else (message["role"], text.replace(core, "x", 1)))
+        texts.append(core)
+    return (kept and repr(messages[0]), variables, *frames), texts
 
 
 def _kept(messages: list[Message]) -> int:

@@ -4,7 +4,7 @@ import gc
 import json
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -16,6 +16,12 @@ from tuning.experimental import check_type
 from tuning.files import as_path
 from tuning.log import SPEAKS, log
 from tuning.spec.config import PRESETS, DataConfig, preset_text
+
+if TYPE_CHECKING:
+    from tuning.processor import DataProcessor
+
+# SFTConfig's, on one device.
+_USUAL_BATCH_SIZE = 8
 
 app = typer.Typer(
     help="Turn a data config, a preset or one path into training batches for a language model.",
@@ -38,17 +44,57 @@ def prepare(
     num_eval_dataset_shards: Annotated[int | None, Option(min=1, help="How many files of validation data.")] = None,
 ) -> None:
     """Export the examples in training order, as Parquet. Loads no model weights."""
-    gc.set_threshold(100_000)  # Imports and chunks make many objects, and few cycles.
-    config = flags.config()
+    data = _open_lightly(flags, tokenizer or model)
     from tuning.export.write import write_export
 
-    # A handler might need a model.
-    with nullcontext() if any(dataset.data_handlers for dataset in config.datasets) else without_torch():
-        data = open_data(config, tokenizer or model)
     files = {"train": num_train_dataset_shards, "validation": num_eval_dataset_shards}
     manifest = write_export(data, as_path(output_dir), epochs, files)
     train, validation = (sum(shard.examples for shard in shards) for shards in manifest.shards.values())
     print(f"Exported {train:,} training and {validation:,} validation examples to {output_dir}")
+
+
+@app.command()
+@with_data_flags
+def inspect(
+    model: Model,
+    flags: DataFlags,
+    tokenizer: Tokenizer = None,
+    batch_size: Annotated[
+        int | None,
+        Option(
+            "--batch-size", "--global-batch-size", min=1, help="Per device, times ranks, times accumulation. Default 8."
+        ),
+    ] = None,
+    step: Annotated[int | None, Option(min=1, help="Show the examples of this training step.")] = None,
+    examples: Annotated[int, Option(min=0, help="Otherwise, how many to show of each dataset.")] = 1,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    html: Annotated[str | None, Option(help="Write it to this file as a page, too.")] = None,
+) -> None:
+    """Show what training would see: the plan, examples with their masks, and warnings. Loads no model weights."""
+    if step and as_json and not html:
+        raise TuningError("--json holds no examples, so --step has no effect on it. Leave one out.")
+    data, size = _open_lightly(flags, tokenizer or model), batch_size or _USUAL_BATCH_SIZE
+    from tuning.report.examples import examples_of_step, first_examples
+    from tuning.report.page import write_page
+    from tuning.report.plan import with_steps
+    from tuning.report.terminal import print_report
+
+    report = data.report()
+    shown = examples_of_step(data, step, size) if step else first_examples(data, examples if html or not as_json else 0)
+    if html:
+        write_page(as_path(html), with_steps(report, size), shown)
+    if as_json:
+        print(json.dumps(with_steps(report, batch_size), indent=2))
+    else:
+        print_report(with_steps(report, size), shown)
+
+
+def _open_lightly(flags: DataFlags, tokenizer: str) -> "DataProcessor":
+    gc.set_threshold(100_000)  # Imports and chunks make many objects, and few cycles.
+    config = flags.config()
+    # A handler might need a model.
+    with nullcontext() if any(dataset.data_handlers for dataset in config.datasets) else without_torch():
+        return open_data(config, tokenizer)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

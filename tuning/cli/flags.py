@@ -18,7 +18,7 @@ from tuning.spec.config import DataConfig
 if TYPE_CHECKING:
     from tuning.processor import DataProcessor
 
-_SWITCHES = ("packing", "shuffle", "streaming")
+_SWITCHES = ("packing", "shuffle", "streaming", "deduplicate")
 # Given twice, in either spelling, the first would be dropped without a word.
 _ONCE = (
     ("--data-config", "--data-config-path"),
@@ -54,6 +54,7 @@ class DataFlags:
     packing: Annotated[bool | None, Option("--packing/--no-packing", help="Join examples into packs.")] = None
     shuffle: Annotated[bool | None, Option("--shuffle/--no-shuffle", help="Shuffle each pass.")] = None
     streaming: Annotated[bool | None, Option("--streaming/--no-streaming", help="Tokenize as data is needed.")] = None
+    deduplicate: Annotated[bool | None, Option("--deduplicate/--no-deduplicate", help="Drop equal examples.")] = None
     sampling_unit: Annotated[str | None, Option(help="What weights count: rows, tokens or trained_tokens.")] = None
     sampling_stopping_strategy: Annotated[str | None, Option(help="all_exhausted or first_exhausted.")] = None
     seed: Annotated[int | None, Option(help="Of the split and the order, and of the model in training.")] = None

@@ -27,7 +27,9 @@ class Shard(BaseModel):
     sha256: str
 
 
-class Manifest(BaseModel):
+class Manifest(BaseModel, extra="allow"):
+    """It also has all fields of the report."""
+
     format: Literal["tuning-export"]
     version: int
     seed: int
@@ -97,6 +99,11 @@ class Export:
             raise TuningError(
                 f"{self.folder} is an export, whose order is given, so it can't be streamed. Leave `streaming` out, or "
                 f"name {self.folder / FOLDERS['train']} to stream its examples as rows."
+            )
+        if settings.deduplicate or settings.decontaminate:
+            raise TuningError(
+                f"{self.folder} is an export, which is used as it is, so no row of it can be dropped. "
+                "Set `deduplicate` and `decontaminate` when you prepare it."
             )
         given = settings.model_dump(include=EXPORTED_SETTINGS - {"seed"})  # Another seed only shuffles later epochs.
         for key, value in (given | {"chat_template": settings.read_chat_template()}).items():

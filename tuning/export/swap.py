@@ -10,8 +10,9 @@ from tuning.locks import claimed
 
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
+DROPPED = "dropped.jsonl"
 FOLDERS = {"train": "train_dataset", "validation": "validation_dataset"}
-PARTS = (*FOLDERS.values(), "tokenizer", REJECTS)
+PARTS = (*FOLDERS.values(), "tokenizer", REJECTS, DROPPED)
 STAGE_PREFIX = ".staging-"
 
 _LOCK = "in-use"

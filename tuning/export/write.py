@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -10,10 +11,11 @@ from tuning.errors import TuningError, described, file_errors
 from tuning.export.manifest import VERSION, Manifest, Shard, holds_manifest
 from tuning.export.shards import write_even_shards, write_shards
 from tuning.export.staging import Stage, staged
-from tuning.export.swap import FOLDERS, MANIFEST, PARTS, REJECTS, repair
+from tuning.export.swap import DROPPED, FOLDERS, MANIFEST, PARTS, REJECTS, repair
 from tuning.files import as_path, identity, is_remote, kind_of
 from tuning.log import log
 from tuning.processor import DataProcessor
+from tuning.rejects import Listing
 from tuning.sequence import ExampleSequence
 
 
@@ -29,7 +31,7 @@ def write_export(
         sequences = {split: data.sequence(split) for split in data.splits}
         with staged(folder) as stage:
             manifest = _write(data, sequences, stage, epochs, files or {})
-            (stage.folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            (stage.folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n", encoding="utf-8")
     return manifest
 
 
@@ -67,19 +69,18 @@ def _write(
         else:
             shards[split] = list(write_shards(batches, stage, FOLDERS[split]))
     _write_tokenizer(data, stage.folder / "tokenizer")
-    _write_rejects(data, stage.folder / REJECTS)
+    _write_listings({one.config.name: one.tally.rejects for one in data.opened}, stage.folder / REJECTS)
+    _write_listings({one.config.name: one.tally.matches for one in data.opened}, stage.folder / DROPPED)
     return Manifest(
         format="tuning-export",
         version=VERSION,
-        **data.settings.model_dump(include={"seed", "shuffle", "packing", "add_special_tokens"}),
-        max_seq_length=data.max_seq_length,
         vocabulary=data.encoder.vocabulary_digest,
         chat_template=data.tokenizer.chat_template,
         eos_token=data.tokenizer.eos_token,
-        stop_tokens=data.stop_tokens,
+        add_special_tokens=data.settings.add_special_tokens,
         epochs=sizes["train"],
         shards=shards,
-        datasets={dataset.config.name: dataset.tally.summary() for dataset in data.opened},
+        **data.report(),
     )
 
 
@@ -98,10 +99,9 @@ def _write_tokenizer(data: DataProcessor, folder: Path) -> None:
         raise OSError(described(error)) from error
 
 
-def _write_rejects(data: DataProcessor, path: Path) -> None:
-    if datasets := [dataset for dataset in data.opened if dataset.tally.rejects.first]:
+def _write_listings(listings: Mapping[str, Listing[Any]], path: Path) -> None:
+    if any(listing.first for listing in listings.values()):
         # A damaged byte is written as the escape that JSON has for it.
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for dataset in datasets:
-                entries = ({"dataset": dataset.config.name, **reject} for reject in dataset.tally.rejects)
-                file.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)
+            entries = ({"dataset": name, **entry} for name, listing in listings.items() for entry in listing)
+            file.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)

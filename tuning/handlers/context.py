@@ -1,5 +1,6 @@
 """What the handlers of one chunk share: the encoder, the dataset's options, and the count of all that is left out."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ class Context:
     options: Options
     usage: Usage
     counts: Counter[str] = field(default_factory=Counter)
-    """`rows` read, `examples_cut`, `examples_dropped`, `tokens_cut` and `trained_tokens_lost`."""
+    """`rows` read, `examples_cut`, `examples_dropped`, `tokens_cut`, `trained_tokens_lost` and `typed_controls`."""
     dropped: Counter[str] = field(default_factory=Counter)
     """Rows, by reason."""
     rejects: list[tuple[int, str]] = field(default_factory=list)
@@ -37,6 +38,14 @@ class Context:
     """The tokens that the examples teach a model to stop on."""
     unread: set[str] = field(default_factory=set)
     """What conversations came with, and the chat template didn't show."""
+    typed: set[str] = field(default_factory=set)
+    """Control tokens that stand in the text of messages."""
+
+    def stop_ids(self) -> list[int]:
+        """Where a reply may end. Tokenized rows don't say, so any control token will do."""
+        stops = [Document(stop, add_bos=False, add_eos=False) for stop in sorted(self.stops)]
+        last_ids = (example.input_ids[-1:].tolist() for example in self.encoder.encode(stops, Usage(fast=False)))
+        return [*self.encoder.control_ids.values(), *itertools.chain.from_iterable(last_ids)]
 
     def encode(self, documents: Sequence[Document]) -> list[Example]:
         for document in documents:

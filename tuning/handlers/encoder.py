@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import threading
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -48,7 +49,10 @@ class Document:
 
 
 # What a worker is told of the tokenizer, so that it needn't load it.
-_FACTS = ("engines", "date", "template_origin", "chat_template", "special_tokens", "vocabulary_size", "_bos", "_eos")
+_FACTS = (
+    *("engines", "date", "template_origin", "chat_template"),
+    *("special_tokens", "control_ids", "vocabulary_size", "_bos", "_eos"),
+)
 
 
 class Encoder:
@@ -111,6 +115,15 @@ class Encoder:
     @cached_property
     def special_tokens(self) -> dict[str, str]:
         return dict(self.tokenizer.special_tokens_map)
+
+    @cached_property
+    def control_ids(self) -> dict[str, int]:
+        """Of all special tokens, also those with no role such as `eos_token`."""
+        return {token.content: id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def control_tokens(self) -> re.Pattern[str]:
+        return re.compile(f"({'|'.join(map(re.escape, sorted(self.control_ids, reverse=True))) or '(?!)'})")
 
     @cached_property
     def chat_template(self) -> str | dict[str, str] | None:

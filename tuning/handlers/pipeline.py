@@ -14,11 +14,12 @@ import xxhash
 from tuning.engines.checked import Usage
 from tuning.errors import TuningError, Unskippable, located
 from tuning.examples import Example
-from tuning.handlers.cells import cell
+from tuning.handlers.cells import cell, find_column
 from tuning.handlers.context import Context
 from tuning.handlers.detection import column_names
 from tuning.handlers.encoder import Document
 from tuning.handlers.length import fit
+from tuning.handlers.overlap import texts_in
 from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
 from tuning.sources.chunk import BadRow, Chunk, Row
@@ -26,6 +27,8 @@ from tuning.sources.places import Place
 
 # Why a row is dropped, other than by a handler.
 BAD = "as bad"
+CONTAMINATED = "as contaminated"
+DUPLICATE = "as duplicate"
 FILTERED = "by the filter"
 TOO_LONG = "as too long"
 WITHOUT_MARKER = "without the response_template"
@@ -33,6 +36,8 @@ WITHOUT_REPLY = "with nothing to train"
 
 
 class RowExamples(NamedTuple):
+    number: int
+    """In its chunk."""
     group: int
     """A hash of the raw row, or of its `group_by` column."""
     examples: list[Example]
@@ -45,6 +50,8 @@ class Processed:
     context: Context
     layout: Layout | None
     column_names: list[str]
+    matches: dict[int, int]
+    """From a row's number to that of a run of the benchmark that it holds."""
 
 
 class _Handled(NamedTuple):
@@ -52,6 +59,7 @@ class _Handled(NamedTuple):
     """In its chunk."""
     place: Place
     group: int
+    raw: Row
     rows: list[Row]
 
 
@@ -60,11 +68,12 @@ def process(chunk: Chunk, recipe: Recipe, layout: Layout | None, fast: bool) -> 
     context = Context(recipe.encoder, recipe.options, Usage(fast))
     handled = list(_handled(chunk, recipe, context))
     if not handled:
-        return Processed([], context, layout, [])
+        return Processed([], context, layout, [], {})
     rows = [row for result in handled for row in result.rows]
     with located(" to ".join(dict.fromkeys([handled[0].place.file, handled[-1].place.file]))):
         layout = recipe.layout_of(rows, layout)
-    return Processed(list(_examples(handled, layout, recipe, context)), context, layout, column_names(rows))
+    made = list(_examples(handled, layout, recipe, context))
+    return Processed(made, context, layout, column_names(rows), _matches(handled, made, layout, recipe))
 
 
 def _handled(chunk: Chunk, recipe: Recipe, context: Context) -> Iterator[_Handled]:
@@ -75,7 +84,7 @@ def _handled(chunk: Chunk, recipe: Recipe, context: Context) -> Iterator[_Handle
                 raise TuningError(raw.reason)
             group = group_of(raw, recipe.group_by)
             if rows := _through_steps(raw, recipe, context):
-                yield _Handled(number, place, group, rows)
+                yield _Handled(number, place, group, raw, rows)
         except TuningError as error:
             _reject(number, place, error, recipe, context)
 
@@ -124,7 +133,7 @@ def _examples(handled: list[_Handled], layout: Layout, recipe: Recipe, context: 
             fitted = [piece for example in whole for piece in fit(example, recipe.max_seq_length, policy, context)]
         if kept := [example for example in fitted if example.trains]:
             context.counts["examples_dropped"] += len(fitted) - len(kept)
-            yield RowExamples(result.group, kept)
+            yield RowExamples(result.number, result.group, kept)
         else:
             context.dropped[_reason(whole, recipe.reads_markers(layout))] += 1
 
@@ -144,3 +153,20 @@ def _reason(whole: list[Example], reads_markers: bool) -> str:
     if any(example.trains for example in whole):
         return TOO_LONG
     return WITHOUT_MARKER if reads_markers and whole else WITHOUT_REPLY
+
+
+def _matches(handled: list[_Handled], made: list[RowExamples], layout: Layout, recipe: Recipe) -> dict[int, int]:
+    if not recipe.benchmark:
+        return {}
+    raws = {result.number: result.raw for result in handled}
+    texts = [(row.number, text) for row in made for text in _own_texts(raws[row.number], row, layout, recipe)]
+    found = recipe.benchmark.find([text for _, text in texts])
+    return {texts[at][0]: run for at, run in reversed(found.items())}
+
+
+def _own_texts(raw: Row, row: RowExamples, layout: Layout, recipe: Recipe) -> Iterator[str]:
+    """Without what a template or a system prompt adds. A handler may read any column, so then all count."""
+    if layout.form.shape == "pretokenized" and find_column(raw, "input_ids"):
+        return (recipe.encoder.tokenizer.decode(one.input_ids, skip_special_tokens=True) for one in row.examples)
+    is_rewritten = any(step.name != "filter" for step in recipe.steps)
+    return texts_in(raw if is_rewritten else [raw.get(name) for name in layout.fields(raw).columns.values()])

@@ -116,6 +116,10 @@ def _rendered(conversation: Conversation, context: Context) -> list[Document]:
     with located(context.encoder.template_origin):
         renderings = context.encoder.masker(conversation).mask(conversation, context.options.train_on)
     context.unread.update(*(one.unread for one in renderings))
+    for message in conversation.messages:
+        if typed := context.encoder.control_tokens.search(message["content"]):
+            context.typed.add(typed[0])
+            context.counts["typed_controls"] += 1
     return [Document(one.text, one.spans, add_bos=False, add_eos=False, stops=one.stops) for one in renderings]
 
 

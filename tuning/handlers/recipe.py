@@ -9,6 +9,7 @@ from tuning.handlers.code import value_digest
 from tuning.handlers.context import Options
 from tuning.handlers.detection import choose_layout, column_names, confirm_layout, is_chat
 from tuning.handlers.encoder import Encoder
+from tuning.handlers.overlap import Runs
 from tuning.handlers.shapes import Layout
 from tuning.handlers.steps import Step
 from tuning.sources.chunk import Row
@@ -31,9 +32,11 @@ class Recipe:
     max_seq_length: int
     on_long_row: LongRowPolicy | None
     on_bad_row: BadRowPolicy
+    benchmark: Runs | None
 
     def describe(self) -> list[object]:
         parts = {"encoder": self.encoder.digest, "steps": [step.digest for step in self.steps]}
+        parts["benchmark"] = self.benchmark.digest if self.benchmark else ""
         return list((vars(self) | parts | {"options": value_digest(asdict(self.options))}).values())
 
     def layout_of(self, rows: list[Row], earlier: Layout | None) -> Layout:

@@ -90,6 +90,20 @@ class Mix:
         self._skip(walker, math.ceil(epochs))
         return max(position.drawn, start + math.ceil(Fraction(str(epochs)) % 1 * (walker.drawn - start)))
 
+    def at(self, drawn: int) -> Position:
+        """After so many draws from the start."""
+        position = self.start()
+        while left := drawn - position.drawn:
+            index = self._choose(position)
+            window = self.window(index, standing := position.datasets[index])
+            by_draw = len(self.datasets) > 1 or self._repeats[index] % 1 > 0
+            self._advance(position, index, window, 1 if by_draw else min(left, len(window) - standing.offset))
+        return position
+
+    def after(self, epochs: int) -> Position:
+        self._skip(position := self.start(), epochs)
+        return position
+
     def progress(self, position: Position) -> float:
         """In epochs. The fraction is an estimate, since the length of a mixed epoch takes a walk through it."""
         if position.drawn == position.epoch_start:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tuning.errors import TuningError, described
 from tuning.json_text import loads
 from tuning.limits import DEPTH, ROW_BYTES, TOO_DEEP, row_too_large
 from tuning.sources.chunk import BadRow, Row, grouped, rows_per_chunk
-from tuning.sources.places import Place
+from tuning.sources.places import Place, Places
 
 ROWS_PER_READ = 1000
 
@@ -36,6 +37,13 @@ class TableChunk:
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
         rows = (row for table in self.tables for row in _rows(table))
         return ((Place(self.source, "row", number), row) for number, row in enumerate(rows, self.rows_before + 1))
+
+    def places(self) -> Places:
+        return partial(_numbered, self.source, self.rows_before, sum(map(len, self.tables)))
+
+
+def _numbered(source: str, before: int, count: int) -> list[Place]:
+    return [Place(source, "row", before + number) for number in range(1, count + 1)]
 
 
 def _rows(table: pa.Table) -> list[Row | BadRow]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tuning.errors import TuningError
-from tuning.sources.places import Place
+from tuning.sources.places import Place, Places
 
 # A streaming cursor counts in parts and chunks, so where they are cut belongs to its format.
 CHUNK_BYTES = 1 << 20
@@ -32,6 +32,9 @@ class Chunk(Protocol):
         """A hash of the content, whatever its place."""
 
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]: ...
+
+    def places(self) -> Places:
+        """It holds none of the rows, and so may be kept."""
 
 
 class Part(NamedTuple):

@@ -36,6 +36,13 @@ def find_sources(dataset: DataSetConfig, streaming: bool = False) -> tuple[Sourc
     return Source(dataset, main.split, repositories, files, streaming), replace(held, streaming=streaming)
 
 
+def all_files(dataset: DataSetConfig) -> Source:
+    """Whatever split their names give. Of a repository it is the test split, which is what a benchmark scores."""
+    repositories = [path for path in dataset.data_paths if is_repository(path, dataset)]
+    files = _source(dataset, [path for path in dataset.data_paths if path not in repositories], None).files
+    return Source(dataset, "test", repositories, files)
+
+
 def _relative(files: list[Path]) -> list[Path]:
     """Without the folders that they all share."""
     levels = zip(*(file.parent.parts for file in files), strict=False)

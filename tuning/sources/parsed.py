@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol, Self
 
 import xxhash
 
@@ -20,7 +20,7 @@ from tuning.sources.chunk import BadRow, Chunk, Part, Row, chunk_starts, grouped
 from tuning.sources.compression import compression_ratio
 from tuning.sources.encoding import Encoding
 from tuning.sources.excerpts import Excerpt
-from tuning.sources.places import Place
+from tuning.sources.places import Place, Places
 from tuning.sources.records import Record, RecordChunk
 
 
@@ -80,25 +80,38 @@ class _Span(NamedTuple):
 class _ExcerptChunk:
     """Its bytes are decoded only if it is not in the cache."""
 
-    excerpts: list[tuple[TextFile, Excerpt]]
+    spans: list[_Span]
+    excerpts: list[Excerpt]
+
+    @classmethod
+    def of(cls, spans: list[_Span]) -> Self:
+        return cls(spans, [span.read() for span in spans])
 
     @property
     def size(self) -> int:
-        return sum(len(excerpt.data or b"") for _, excerpt in self.excerpts)
+        return sum(len(excerpt.data or b"") for excerpt in self.excerpts)
 
     def digest(self) -> str:
         digest = xxhash.xxh3_128()
-        for file, excerpt in self.excerpts:
+        for span, excerpt in zip(self.spans, self.excerpts, strict=True):
             data = excerpt.data or b""
-            reading = file.form, excerpt.encoding.name, excerpt.encoding.doubt
-            digest.update(f"{reading} {len(data)} ".encode())
+            digest.update(f"{span.file.form!r} {excerpt.encoding.name} {excerpt.encoding.doubt} {len(data)} ".encode())
             digest.update(data)
         return digest.hexdigest()
 
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
-        return (
-            (record.place, record.row()) for file, excerpt in self.excerpts for record in file.form.records(excerpt)
-        )
+        return ((record.place, record.row()) for record in self.records())
+
+    def records(self) -> Iterator[Record]:
+        for span, excerpt in zip(self.spans, self.excerpts, strict=True):
+            yield from span.file.form.records(excerpt)
+
+    def places(self) -> Places:
+        return partial(_places_in, self.spans)
+
+
+def _places_in(spans: list[_Span]) -> list[Place]:
+    return [record.place for record in _ExcerptChunk.of(spans).records()]
 
 
 def parsed_parts(files: list[TextFile]) -> Iterator[Part]:
@@ -113,7 +126,7 @@ def _seeking_parts(files: list[TextFile]) -> Iterator[Part]:
 
 
 def _read_spans(spans: list[_Span]) -> Iterator[Chunk]:
-    yield _ExcerptChunk([(span.file, span.read()) for span in spans])
+    yield _ExcerptChunk.of(spans)
 
 
 def _sequential_parts(files: list[TextFile]) -> Iterator[Part]:

@@ -1,7 +1,10 @@
 """Where a row came from."""
 
 import itertools
+from array import array
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from tuning.errors import file_errors
@@ -28,6 +31,20 @@ class Place(NamedTuple):
         return f"{self.file}, {self.unit} {self.number} from byte {self.offset:,}" if is_far else str(self)
 
 
+Places = Callable[[], Sequence[Place]]
+"""Gives those of a chunk's rows."""
+
+
+def compact(places: Sequence[Place]) -> Places:
+    """In eight bytes a row."""
+    runs = itertools.groupby(places, lambda place: (place.file, place.unit, place.offset))
+    return partial(_expanded, [(shared, array("q", (place.number for place in run))) for shared, run in runs])
+
+
+def _expanded(runs: list[tuple[tuple[str, str, int], Sequence[int]]]) -> list[Place]:
+    return [Place(file, unit, number, offset) for (file, unit, offset), numbers in runs for number in numbers]
+
+
 class LineCounter:
     """Reads each file once, however many places it is asked about."""
 
@@ -40,6 +57,9 @@ class LineCounter:
         if place.offset and (key := (place.file, place.offset)) not in self._before:
             self._before[key] = self._count(*key)
         return place.number + self._before.get((place.file, place.offset), 0)
+
+    def as_json(self, place: Place) -> dict[str, str | int]:
+        return {"file": place.file, place.unit: self.number(place)}
 
     def _count(self, name: str, offset: int) -> int:
         counts, (whole, rest) = self._strides[name], divmod(offset, _STRIDE)

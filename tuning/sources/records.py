@@ -10,7 +10,7 @@ import xxhash
 from tuning.json_text import fault, loads
 from tuning.sources.chunk import BadRow, Row
 from tuning.sources.encoding import damage
-from tuning.sources.places import Place
+from tuning.sources.places import Place, Places, compact
 
 
 def byte_length(text: str) -> int:
@@ -55,3 +55,6 @@ class RecordChunk:
 
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
         return ((record.place, record.row()) for record in self.records)
+
+    def places(self) -> Places:
+        return compact([record.place for record in self.records])

@@ -19,14 +19,21 @@ from pydantic import (
 
 from tuning.errors import TuningError, unknown
 from tuning.files import as_path, is_remote, is_url
-from tuning.spec.dataset import BadRowPolicy, DataSetConfig, LongRowPolicy, TemplateKwargs, one_or_many
+from tuning.spec.dataset import BadRowPolicy, DataSetConfig, LongRowPolicy, Paths, TemplateKwargs, one_or_many
 from tuning.spec.document import Origin, read_document, read_text
 from tuning.spec.fms import translated
 from tuning.spec.model import Model, PathText, explain, mistake, text_keys
 
-__all__ = ["PRESETS", "DataConfig", "DataSetConfig", "ProcessorConfig", "preset_text"]
+__all__ = ["PRESETS", "DataConfig", "DataSetConfig", "Decontaminate", "ProcessorConfig", "preset_text"]
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
+
+
+class Decontaminate(Model):
+    data_paths: Paths = Field(min_length=1)
+    """The benchmarks' files."""
+    ngram: int = Field(13, ge=3, le=1000)
+    """How many words in a row a training row must share with them to be dropped."""
 
 
 class ProcessorConfig(Model):
@@ -54,6 +61,10 @@ class ProcessorConfig(Model):
     """Whether a row that can't be used stops the run, or is counted and listed in an export's `rejects.jsonl`."""
     on_long_row: LongRowPolicy | None = None
     """What becomes of an example above `max_seq_length`. By default `split` for plain text, else `truncate`."""
+    deduplicate: bool = False
+    """Drop examples with the ids and labels of an earlier one, or of one that is held out."""
+    decontaminate: Decontaminate | None = None
+    """Drop training rows that share a run of words with a benchmark."""
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja chat template to use instead of the tokenizer's."""
     chat_template_path: PathText | None = None
@@ -83,6 +94,16 @@ class ProcessorConfig(Model):
     def _one_template(self) -> Self:
         if self.chat_template and self.chat_template_path:
             raise mistake("`chat_template` is given too. Keep one of them.", "chat_template_path")
+        return self
+
+    @model_validator(mode="after")
+    def _sees_all_examples(self) -> Self:
+        if self.deduplicate and self.streaming:
+            raise mistake(
+                "a stream never has all examples at hand, and a resume couldn't know which it had seen. "
+                "Turn `streaming` off, or deduplicate the files first.",
+                "deduplicate",
+            )
         return self
 
     @field_validator("cache_dir")
@@ -216,6 +237,8 @@ def _anchored(config: DataConfig, folder: Path) -> dict[str, Any]:
     for key in ("chat_template_path", "cache_dir"):
         if path := values.get("dataprocessor", {}).get(key):
             values["dataprocessor"][key] = _anchor(path, folder)
+    if benchmarks := values.get("dataprocessor", {}).get("decontaminate"):
+        benchmarks["data_paths"] = [_anchor(path, folder) for path in benchmarks["data_paths"]]
     return values
 
 

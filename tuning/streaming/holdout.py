@@ -15,7 +15,7 @@ from tuning.handlers.pipeline import group_of
 from tuning.order.split import split_points
 from tuning.sources.chunk import BadRow, Chunk, Row
 from tuning.sources.dataset import Source
-from tuning.sources.places import Place
+from tuning.sources.places import Place, Places, compact
 from tuning.spec.split import Split
 from tuning.store import Storer
 from tuning.stored import Stored, joined_index
@@ -102,3 +102,6 @@ class _Selection:
 
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
         return iter(self.selected)
+
+    def places(self) -> Places:
+        return compact([place for place, _ in self.selected])

@@ -13,7 +13,7 @@ from tuning.tally import Tally
 class RunningTally:
     def __init__(self, config: DataSetConfig, tally: Tally, first: Stored, packing: bool) -> None:
         self._config, self._tally = config, tally
-        self._start: tuple[int, Mark] | None = None
+        self._start: tuple[float, Mark] | None = None
         self._next: tuple[int, Mark | None] | None = None
         self._announced_rows = 0
         self._said: set[str] = set()
@@ -31,8 +31,9 @@ class RunningTally:
                 "see each other. Set `packing: true`."
             )
 
-    def count_rejects(self, chunks: list[Stored]) -> None:
-        """Those of validation data, which no window reads."""
+    def count_own_validation(self, chunks: list[Stored], rows: int) -> None:
+        """No window reads it."""
+        self._tally.own_validation_rows = rows
         if rejects := [reject for chunk in chunks for reject in chunk.rejects]:
             self._tally.rejects.extend(rejects)
             self._tally.counts["rows"] += len(rejects)
@@ -42,7 +43,10 @@ class RunningTally:
         self.note(run.chunks)
         if self._next not in (None, (run.pass_, run.start)):
             return
-        self._start, self._next = self._start or (run.pass_, run.start), (run.pass_, run.following)
+        self._start, self._next = self._start or (run.span[0], run.start), (run.pass_, run.following)
+        self._tally.covered = (run.span[1] - self._start[0]) or self._tally.covered
+        self._tally.draws += len(run.window or ())
+        self._tally.drop(run.matches)
         for chunk in run.chunks:
             self._tally.add(chunk)
         self._tally.assign("train", run.train)

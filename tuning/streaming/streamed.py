@@ -8,6 +8,7 @@ import numpy as np
 import orjson
 import xxhash
 
+from tuning.benchmark import Benchmark
 from tuning.errors import located
 from tuning.log import log
 from tuning.order.windows import Arrangement, Windows
@@ -32,14 +33,21 @@ _ROW_KEYS = {
 
 
 class Streamed:
-    def __init__(self, sources: tuple[Source, Source], storer: Storer, cache: BoundedCache, settings: ProcessorConfig):
+    def __init__(
+        self,
+        sources: tuple[Source, Source],
+        storer: Storer,
+        cache: BoundedCache,
+        settings: ProcessorConfig,
+        benchmark: Benchmark | None,
+    ) -> None:
         self._source, self._own_validation = sources
         self.config, self.tally, self._storer = self._source.dataset, Tally(storer.recipe), storer
         first = self._first_rows(self._source.chunks(), 1)[0][-1]
         self._first_digest = index_digest(first.index)
         self._running = RunningTally(self.config, self.tally, first, settings.packing)
         holdout = find_holdout(self._source, storer, settings.seed)
-        self._stream = Stream(self._source, replace(storer, cache=cache.cache), cache, holdout)
+        self._stream = Stream(self._source, replace(storer, cache=cache.cache), cache, holdout, benchmark)
 
     def has(self, split: str) -> bool:
         return self.config.trains if split == "train" else self._validation is not None
@@ -63,6 +71,7 @@ class Streamed:
             [step.handler.source for step in recipe.steps],
             asdict(recipe.options),
             recipe.text_field,
+            recipe.benchmark and recipe.benchmark.digest,
             recipe.on_long_row,
             recipe.encoder.date.isoformat(),
         ]
@@ -90,7 +99,7 @@ class Streamed:
             return None
         self._running.note(chunks)
         if self._own_validation:  # It came last. The bad rows of the split are counted as the stream passes them.
-            self._running.count_rejects(taken)
+            self._running.count_own_validation(taken, min(EVALUATED_ROWS, int(joined_index(taken)["rows"].sum())))
         index = joined_index(chunks)
         log.info(f"{self.config.name}: evaluating on its first {index['rows'][numbers].sum():,} held-out rows")
         return Prepared(self.config, self.tally, Store.holding(chunks), index, {"validation": np.array(numbers)})

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tuning.benchmark import Benchmark
 from tuning.examples import Ints
 from tuning.order.split import subset
 from tuning.order.windows import Address, Arrangement, Members, Window
+from tuning.rejects import Match
+from tuning.selection import contaminated
 from tuning.sources.dataset import Source
 from tuning.store import Store, Storer
-from tuning.stored import UNITS, Stored, index_digest, joined_index
+from tuning.stored import NO_MATCH, UNITS, Stored, index_digest, joined_index
 from tuning.streaming.ahead import Ahead, until_exit
 from tuning.streaming.bounded import BoundedCache
 from tuning.streaming.holdout import Holdout
@@ -44,6 +47,9 @@ class Run(NamedTuple):
     train: np.ndarray
     held: np.ndarray
     """With `train`, entries of the index."""
+    matches: list[Match]
+    span: tuple[float, float]
+    """The part of its pass that it covers."""
     window: Window | None = None
 
 
@@ -53,6 +59,7 @@ class Stream:
     storer: Storer
     cache: BoundedCache
     holdout: Holdout
+    benchmark: Benchmark | None
 
 
 class StreamedWindows:
@@ -83,12 +90,14 @@ class StreamedWindows:
         key, pass_, start = wanted
         # A subset is the first rows of one order of the parts, which every pass then shares.
         chunks, spot = self._store((key,) if self._max_rows else (key, pass_), Spot(*start[:3]))
-        index, holdout = joined_index(chunks), self._stream.holdout
-        numbers = self._within_limit(np.flatnonzero(holdout.trains(index["group"])), index, start)
+        index, holdout, store = joined_index(chunks), self._stream.holdout, Store.holding(chunks)
+        trains, is_clean, benchmark = holdout.trains(index["group"]), index["match"] == NO_MATCH, self._stream.benchmark
+        matches = contaminated(store, index, np.flatnonzero(trains & ~is_clean), benchmark) if benchmark else []
+        numbers = self._within_limit(np.flatnonzero(trains & is_clean), index, start)
         rows = start.rows + int(index["rows"][numbers].sum())
         following = Mark(*spot, rows) if spot and rows != self._max_rows else None
-        run = Run(pass_, start, following, chunks, index[numbers], index[holdout.holds(index["group"])])
-        store = Store.holding(chunks)
+        held, span = index[holdout.holds(index["group"])], (self._share(start), self._share(following))
+        run = Run(pass_, start, following, chunks, index[numbers], held, matches, span)
         self._stream.cache.hold(store, grew=any(chunk.is_new for chunk in chunks))
         if not len(numbers):
             return run
@@ -104,13 +113,12 @@ class StreamedWindows:
     def _costs(self, run: Run) -> Ints:
         if self._unit:
             return run.train[UNITS[self._unit]]
-        cost = (self._share(run.following) - self._share(run.start)) * _COST_OF_PASS
+        cost = (run.span[1] - run.span[0]) * _COST_OF_PASS
         return np.full(len(run.train), max(1, round(cost / len(run.train))))
 
     def _placed(self, window: Window, run: Run) -> Window:
-        span = self._share(run.start), self._share(run.following)
         return replace(
-            window, following=run.following and tuple(run.following), span=span, digest=index_digest(run.train)
+            window, following=run.following and tuple(run.following), span=run.span, digest=index_digest(run.train)
         )
 
     def _within_limit(self, numbers: Ints, index: np.ndarray, start: Mark) -> Ints:

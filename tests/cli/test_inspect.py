@@ -1,0 +1,131 @@
+import gzip
+import json
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support import chat, numbered, take, write, write_jsonl
+from tuning.report.examples import examples_of_step, first_examples
+
+HOSTILE = '</pre><script>document.title="run"</script><img src=x> [bold]{{ 7 * 7 }} &amp; \x1b[2J \u27e7'
+SEEN = HOSTILE.replace("\x1b", r"\x1b")
+
+
+@pytest.fixture
+def inspect(tuning, tiny_model):
+    def run(*words):
+        status, output, errors = tuning("inspect", "--model", tiny_model, *words)
+        assert status == 0, errors
+        return output
+
+    return run
+
+
+def test_the_plan_and_a_pack_with_its_masks_and_places(inspect):
+    path = write_jsonl("a.jsonl", [{"messages": chat("Hi", "Hello\nthere")}, {"messages": chat("Say", HOSTILE)}])
+    output = inspect("--data-path", path, "--packing", "--max-seq-length", 200, "--batch-size", 4)
+    assert "assistant\u21b5\n\u27e6Hello\u21b5\nthere<|im_end|>\u27e7\u21b5\n" in output
+    assert "\u27e6" + SEEN.replace("\u27e7", r"\u27e7") + "<|im_end|>\u27e7" in output
+    assert re.search(r"--- a.jsonl, line 1: \d+ tokens, 4 trained", output)
+    assert re.search(r"Shape +chat, the first that its columns fit", output)
+    assert re.search(r"to train +2 \(100.0%\)", output)
+    assert re.search(r"An epoch has 1 packs, \d\d.\d% full.*1 steps at a global batch of 4", output)
+    assert "\x1b" not in output
+    assert "~" not in output
+
+
+def test_json_is_the_report_and_is_in_the_manifest(inspect, prepare, processor):
+    path = write_jsonl("a.jsonl", [{"messages": chat("Hi", "é")}] * 2)
+    report = json.loads(inspect("--data-path", path, "--json", "--deduplicate"))
+    assert report == processor(path, deduplicate=True).report()
+    assert prepare("--data-path", path, "--deduplicate")[1].items() >= report.items()
+    output = inspect("--data-path", path, "--deduplicate", "--examples", 0)
+    assert "a.jsonl, line 2 is dropped as duplicate: see a.jsonl, line 1" in output
+    assert output.splitlines()[-1].startswith("warning: a: 1 of 2 rows dropped as duplicate.")
+
+
+def test_a_streams_estimates_are_marked(inspect, small_windows):
+    output = inspect("--data-path", numbered("a.jsonl", 200), "--streaming", "--step", 3, "--batch-size", 2)
+    assert re.search(r"Rows read +~\d+", output)
+    assert "~ marks an estimate" in output
+    assert re.findall(r"Step 3, example \d, from a", output) == [
+        "Step 3, example 1, from a",
+        "Step 3, example 2, from a",
+    ]
+
+
+@pytest.mark.parametrize("settings", [{}, {"streaming": True}, {"packing": True, "max_seq_length": 12}])
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_step_shows_the_loaders_batch_and_the_line_of_each_document(quick, small_windows, settings, count):
+    texts = {at: Path(numbered("rows", 15, 1000 * at)).read_text() for at in (1, 2, 3)}
+    pq.write_table(pa.Table.from_pylist(list(map(json.loads, texts[3].splitlines()))), "3.parquet", row_group_size=4)
+    paths = [write("1.jsonl", texts[1]), write("2.jsonl.gz", gzip.compress(texts[2].encode())), "3.parquet"]
+    data = quick(*paths[:count], **settings)
+    for step, batch in enumerate(take(data.dataloader(3, epochs=None), 20), 1):
+        documents = [document for example in examples_of_step(data, step, 3) for document in example.documents]
+        shown = [int(document.pieces[0].text) for document in documents]
+        assert [n for at, n in enumerate(shown) if shown[at - 1 : at] != [n]] == [
+            n for at, n in enumerate(batch) if batch[at - 1 : at] != [n]
+        ]
+        for number, document in zip(shown, documents, strict=True):
+            assert re.fullmatch(rf"{paths[number // 1000 - 1]}, (line|row) {number % 1000 + 1}", document.place)
+
+
+def test_a_character_that_the_mask_cuts_in_two_is_shown_whole(processor, smol):
+    ids = smol("a 🦆 b")["input_ids"]
+    path = write_jsonl("a.jsonl", [{"input_ids": ids, "labels": [-100] * (len(ids) - 2) + ids[-2:]}])
+    [(_, [document])] = first_examples(processor(path), 1)
+    assert [piece[:2] for piece in document.pieces] == [("a ", False), ("🦆 b", True)]
+
+
+class Dom(HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.open, self.tags, self.text = [], set(), {}
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.open += [tag] * (tag != "meta")
+
+    def handle_endtag(self, tag):
+        self.open.pop()
+
+    def handle_data(self, data):
+        for tag in set(self.open):
+            self.text[tag] = self.text.get(tag, "") + data
+
+
+def in_a_browser(path):
+    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on the PATH")
+    flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking", "disable-sync"]
+    flags += [
+        "disable-component-update",
+        "host-resolver-rules=MAP * ~NOTFOUND",
+        f"user-data-dir={Path.cwd() / 'profile'}",
+    ]
+    flags += ["dump-dom", *["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]
+    command = [browser, *(f"--{flag}" for flag in flags), path.absolute().as_uri()]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+
+
+@pytest.mark.parametrize("load", [Path.read_text, in_a_browser])
+def test_on_the_page_the_datas_text_stays_text(inspect, load):
+    path = write_jsonl("<b>.jsonl", [{"messages": chat("\nHi\n", HOSTILE), "<i>": 1}] * 2)
+    inspect("--data-path", path, "--html", "page.html", "--deduplicate")
+    dom = Dom(load(Path("page.html")))
+    assert not dom.tags & {"script", "img", "b", "i", "link", "a"}
+    assert dom.text["title"] == "What training will see"
+    assert dom.text["mark"] == f"Trained text{SEEN}<|im_end|>"
+    assert dom.text["pre"].endswith(f"user\n\nHi\n<|im_end|>\n<|im_start|>assistant\n{SEEN}<|im_end|>\n")
+    assert dom.text["h2"] == "<b>Examples"
+    assert "The tallest bar has 1." in dom.text["figcaption"]
+    assert dom.text["li"] == "<b>.jsonl, line 2 is dropped as duplicate: see <b>.jsonl, line 1"
