@@ -1,10 +1,11 @@
-"""Measure preparation and the loader against TRL's, and streaming against itself at ten times the data."""
+"""Measure preparation and the loader against TRL's, inspecting against preparing, and streaming at two sizes."""
 
 import argparse
 import itertools
 import json
 import os
 import shutil
+import statistics
 import tempfile
 import time
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from benchmarks.corpus import write_chats, write_tenfold
 from benchmarks.measure import Run, measure
 from benchmarks.subjects import LENGTH
 
+PARTS = ("preparing", "inspecting", "streaming")
 SUBJECTS = "benchmarks.subjects"
 
 
@@ -46,6 +48,29 @@ class Bench:
         show("Ten times the data, time", large.seconds, ours.seconds, "s")
         show("Ten times the data, private memory", large.private / 1e6, ours.private / 1e6, "MB")
         shutil.rmtree(self.folder / "large")
+
+    def inspecting(self) -> None:
+        """Every fortieth chat is the benchmark to keep out. Each figure is the median of runs that take turns."""
+        with self.chats.open("rb") as lines, (held := self.folder / "held.jsonl").open("wb") as file:
+            file.writelines(itertools.islice(lines, 0, None, 40))
+        export = ("prepare", "--output-dir", self.folder / "export")
+        runs = {
+            "prepare": (export, {}),
+            "inspect": (("inspect", "--html", self.folder / "page.html"), {}),
+            "deduplicate": (export, {"deduplicate": True}),
+            "decontaminate": (export, {"decontaminate": {"data_paths": [str(held)]}}),
+        }
+        rounds = [{name: self._cold(*run) for name, run in runs.items()} for _ in range(3)]
+        seconds = {name: statistics.median(one[name] for one in rounds) for name in runs}
+        for name in list(runs)[1:]:
+            show(f"Time of {name}, over that of a plain prepare", seconds[name], seconds["prepare"], "s")
+
+    def _cold(self, command: tuple[object, ...], settings: dict[str, object]) -> float:
+        with tempfile.TemporaryDirectory(dir=self.folder) as cache:
+            processor = {"packing": True, "max_seq_length": LENGTH, "cache_dir": cache, **settings}
+            config = Path(cache, "config.json")
+            config.write_text(json.dumps({"dataprocessor": processor, "datasets": [{"data_paths": str(self.chats)}]}))
+            return measure("tuning", *command, "--data-config", config, "--model", self.model, watch=False).seconds
 
     def streaming(self) -> None:
         cold, three = self._first_batch([self.tenfold]), self._first_batch(self._thirds())
@@ -83,7 +108,7 @@ def show(what: str, above: float, below: float, unit: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", choices=["preparing", "streaming"])
+    parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--chats", type=Path, help="JSON Lines of `messages`. By default 75 MB are made.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="TRL must accept its template.")
     flags = parser.parse_args()
@@ -95,7 +120,7 @@ def main() -> None:
         bench = Bench(
             Path(name), flags.chats.absolute() if flags.chats else write_chats(Path(name, "chats.jsonl")), model
         )
-        for part in [flags.only] if flags.only else ["preparing", "streaming"]:
+        for part in [flags.only] if flags.only else PARTS:
             getattr(bench, part)()
 
 

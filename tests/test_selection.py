@@ -87,6 +87,11 @@ def test_a_stream_and_an_export_are_not_deduplicated(quick):
         (QUESTION, "Janet's ducks lay 1,600 eggs per day, and she eats threescore", False),
         ("What is the capital of Peru?", "Tell me: what is the capital of peru", True),
         ("What is the capital of Peru?", "What is the capital of Chile?", False),
+        *[
+            (text, text.upper(), True)
+            for text in ["\u0131\u015f\u0131k h\u0131z\u0131 bir saniyede ka\u00e7 kilometre"]
+        ],
+        ("मुझे किताबें पसंद हैं", "मुझे किताबें पसंद हैं", False),
         ("Größe und Gewicht der Äpfel sind gleich", "GRÖSSE UND GEWICHT DER A\u0308PFEL SIND GLEICH!", True),
         ("小明有五个苹果他吃了两个还剩下几个苹果", "请问\uff1a小明有五个苹果\uff0c他吃了两个\uff0c还剩下多少", True),
     ],
@@ -186,3 +191,31 @@ def test_a_benchmarks_folder_is_read_whole_from_beside_the_config(quick):
     settings = DataConfig.from_file(write("conf/c.yaml", text)).dataprocessor.model_dump(exclude_unset=True)
     path = write_jsonl("a.jsonl", [{"text": f"{number} " * 8} for number in (1000, 1001, 1002)])
     assert numbers(quick(path, **settings).dataset()) == [1002, 1]
+
+
+NUMBERS = json.dumps(list(range(100, 115)))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    "content",
+    [
+        NUMBERS,
+        json.dumps({QUESTION: 1}),
+        [{"type": "text", "text": QUESTION[:41]}, {"type": "text", "text": QUESTION[41:]}],
+    ],
+)
+def test_json_and_parts_hide_nothing_and_an_emptied_dataset_says_why(processor, content, streaming):
+    write_jsonl("test.jsonl", [{"a": NUMBERS, "b": QUESTION}])
+    data = processor(
+        write_jsonl("a.jsonl", [{"messages": chat(content, "b")}]), decontaminate=BENCHMARK, streaming=streaming
+    )
+    with pytest.raises(TuningError, match=r"1 of 1 rows dropped as contaminated.* a.jsonl, line 1, matches test.jsonl"):
+        data.report()
+
+
+def test_tokenized_rows_are_read_whole_with_their_words_apart(processor, smol):
+    write_jsonl("test.jsonl", [{"a": (text := "Janet sells eggs at the market daily")}])
+    rows = [{"input_ids": smol(f"x x x user<|im_end|>{words}<|im_end|>y")["input_ids"]} for words in (text, "Other")]
+    data = processor(write_jsonl("a.jsonl", rows), decontaminate=BENCHMARK, max_seq_length=8, on_long_row="split")
+    assert [match["line"] for match in data.report()["datasets"]["a"]["matches"]] == [1]

@@ -7,20 +7,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tuning.errors import TuningError
-from tuning.handlers.registry import handler
-from tuning.spec.config import DataConfig, DataSetConfig
 
 if TYPE_CHECKING:
+    from tuning.handlers.registry import handler
     from tuning.processor import DataProcessor
+    from tuning.spec.config import DataConfig, DataSetConfig
     from tuning.trainer.sft import StatefulSFTTrainer
 
 __all__ = ["DataConfig", "DataProcessor", "DataSetConfig", "StatefulSFTTrainer", "TuningError", "handler"]
 
-# Imported on first use, because they take seconds to load and checking a config needs neither.
-_HEAVY = {"DataProcessor": "tuning.processor", "StatefulSFTTrainer": "tuning.trainer.sft"}
+# Imported on first use: checking a config needs no torch, and a worker no pydantic.
+_HOMES = {
+    "DataConfig": "tuning.spec.config",
+    "DataProcessor": "tuning.processor",
+    "DataSetConfig": "tuning.spec.config",
+    "StatefulSFTTrainer": "tuning.trainer.sft",
+    "handler": "tuning.handlers.registry",
+}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HEAVY:
+    if name not in _HOMES:
         raise AttributeError(f"module 'tuning' has no attribute {name!r}")
-    return getattr(import_module(_HEAVY[name]), name)
+    return getattr(import_module(_HOMES[name]), name)

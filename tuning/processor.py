@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tuning import experimental
 from tuning.cache import Cache
 from tuning.catalog import Catalog
-from tuning.errors import TuningError, unknown
+from tuning.errors import TuningError, located, unknown
 from tuning.export.manifest import EXPORTED_SETTINGS, Export
 from tuning.handlers.binding import bind_steps
 from tuning.handlers.encoder import Encoder
@@ -17,6 +17,7 @@ from tuning.order.deal import Topology
 from tuning.report.plan import make_report, with_steps
 from tuning.sequence import ExampleSequence, Mixer
 from tuning.spec.config import DataConfig, ProcessorConfig
+from tuning.summary import nothing_left
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 DEFAULT_MAX_SEQ_LENGTH = 4096
 
 _NO_DATA = {
-    "train": "no dataset trains: each has `sampling: 0`, a `split` with no `train` share, or no row left.",
+    "train": "no dataset trains: each has `sampling: 0`, or a `split` with no `train` share. Give one a share.",
     "validation": "there is no validation data. Give a dataset a `split` with `validation`, or `validation_paths`.",
 }
 
@@ -144,6 +145,9 @@ class DataProcessor:
             raise TuningError(unknown("split", split, _NO_DATA))
         if split not in self._sequences:
             if not (members := self._catalog.members(split)):
+                for emptied in (one for one in self.opened if split == "train" and one.config.trains):
+                    with located(f"dataset {emptied.config.name!r}"):
+                        raise nothing_left(emptied.tally)
                 raise TuningError(_NO_DATA[split])
             self._sequences[split] = self._mixer.sequence(split, members)
         return self._sequences[split]

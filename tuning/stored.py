@@ -91,7 +91,8 @@ def to_batch(result: Processed) -> pa.RecordBatch:
     index["rows"][sizes.cumsum() - sizes] = 1
     index["group"] = np.array([row.group for row in result.rows], np.uint64).repeat(sizes)
     index["match"] = np.array([result.matches.get(row.number, NO_MATCH) for row in result.rows], np.int32).repeat(sizes)
-    index["unstopped"] = index["masked"] & _is_unstopped(labels, offsets, result.context.stop_ids())
+    ends_row = np.roll(index["rows"], -1)  # The pieces of a split example stop at the last.
+    index["unstopped"] = ends_row & index["masked"] & _is_unstopped(labels, offsets, result.context.stop_ids())
     index["digest"] = _digests(columns)
     columns["row"] = to_arrow(np.array([row.number for row in result.rows], np.int32).repeat(sizes))
     columns |= {name: to_arrow(index[name]) for name in INDEX.names or ()}

@@ -57,7 +57,7 @@ def announce_counts(name: str, tally: Tally, when: str = "") -> None:
 
 def large_losses(tally: Tally) -> list[str]:
     skipped = f"skipped {tally.dropped[BAD]:,} bad row(s).{_first_reject(tally)}"
-    return [_losses(tally)] * _loses_much(tally) + [skipped] * bool(tally.rejects.first)
+    return [_losses(tally)] * _loses_much(tally) + [skipped] * bool(tally.dropped[BAD])
 
 
 def shape_reason(tally: Tally) -> str:
@@ -76,6 +76,8 @@ def nothing_left(tally: Tally, of: str = "") -> TuningError:
 
 
 def _first_reject(tally: Tally) -> str:
+    if match := not tally.rejects.first and tally.matches.first:
+        return f" The first, {match.place.at_once()}, matches {match.matches.at_once()}."
     first = tally.rejects.first
     return f" The first: {first.place.at_once()}: {first.reason}" if first else ""
 
@@ -143,8 +145,8 @@ def _counted_cautions(tally: Tally) -> list[str]:
             else "End each with an EOS"
         )
         cautions.append(
-            f"in {train['unstopped']:,} of {train['masked']:,} examples the last reply ends in no trained stop token, "
-            f"which teaches the model to run on. {remedy}"
+            f"in {train['unstopped']:,} of {train['masked']:,} masked examples the last reply ends in no trained "
+            f"stop token, which teaches the model to run on. {remedy}"
         )
     if typed := tally.counts["typed_controls"]:
         cautions.append(

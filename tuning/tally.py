@@ -30,9 +30,12 @@ class Tally:
     lengths: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
     """How many training examples have each length."""
     covered: float = 1
-    """The share of a pass that is counted. The next two are for a stream as well."""
+    """The share of a pass that is counted. The next three are for a stream as well."""
     draws: int = 0
-    own_validation_rows: int = 0
+    held_count: int = 0
+    """The rows that its split counts off the start, wherever the windows lie."""
+    beside: "Tally | None" = None
+    """Of the validation data that no window reads."""
     stops: set[str] = field(default_factory=set)
     unread: set[str] = field(default_factory=set)
     masked: bool = False
@@ -89,9 +92,11 @@ class Tally:
 
     def summary(self) -> dict[str, Any]:
         """For the report. What is counted of a stream is scaled up to a whole pass."""
-        rows = {name: self._whole(count) for name, count in self.rows.items() if name != "read"}
-        rows["validation"] += self.own_validation_rows
-        dropped = {reason: self._whole(count) for reason, count in self.dropped.items()}
+        beside = self.beside or Tally(self.recipe)
+        own = {name: self._whole(count) for name, count in self.rows.items() if name != "read"}
+        own["validation"] = (self.covered < 1 and self.held_count) or own["validation"]
+        rows = {name: count + beside.rows[name] for name, count in own.items()}
+        dropped = dict(Counter({reason: self._whole(count) for reason, count in self.dropped.items()}) + beside.dropped)
         return {
             "estimated": self.covered < 1,
             "shape": self.layout.form.shape,
@@ -102,7 +107,7 @@ class Tally:
             "trained_tokens": self._whole(self.sides["train"]["trained"]),
             "masked": self.masked,
             "stop_tokens": sorted(self.stops),
-            **{name: self._whole(self.counts[name]) for name in LOSSES},
+            **{name: self._whole(self.counts[name]) + beside.counts[name] for name in LOSSES},
         }
 
     def _whole(self, count: int) -> int:

@@ -206,3 +206,9 @@ while not Path("held").exists():
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
     assert [line for line in done.stderr.splitlines() if not line.startswith("a: ")] == []
     assert have_ended(processes())
+
+
+def test_a_worker_imports_no_library_that_it_can_do_without():
+    modules = "tuning.executors.pool, tuning.sources.parsed, tuning.sources.json_files, tuning.sources.announcer"
+    script = f"import sys, {modules}; print({{'pydantic', 'yaml', 'transformers', 'torch', 'rich'}} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

@@ -173,7 +173,7 @@ def test_a_low_limit_is_warned_of_with_the_stop_tokens_that_it_cuts(processor):
     lost, unstopped = warnings(processor(chats("a.jsonl", "a", "b " * 50), max_seq_length=50))
     assert "1 examples truncated" in lost
     assert "Raise max_seq_length" in lost
-    assert "in 1 of 2 examples the last reply ends in no trained stop token" in unstopped
+    assert "in 1 of 2 masked examples the last reply ends in no trained stop token" in unstopped
 
 
 def test_replies_that_were_given_no_stop_token_are_warned_of(processor):
@@ -227,3 +227,25 @@ def test_a_row_of_several_examples_is_counted_once(quick):
         5,
         10,
     )
+
+
+def test_a_stream_that_fits_one_window_reports_what_prepared_data_does(quick):
+    held = write_jsonl("held.jsonl", [{"input_ids": [5] * 9, "labels": [-100] * n + [5] * (9 - n)} for n in (0, 8)])
+    datasets = [{"data_paths": numbered("a.jsonl", 9), "validation_paths": held}]
+    datasets.append({"data_paths": numbered("b.jsonl", 5, 2000), "split": {"validation": 1.0}})
+    prepared, streamed = (quick(*datasets, max_seq_length=8, streaming=flag).report() for flag in (False, True))
+    assert (streamed["datasets"], streamed["epoch"]) == (prepared["datasets"], prepared["epoch"])
+    assert "in its validation data, 1 of 2 rows dropped as too long" in streamed["warnings"][0]["message"]
+
+
+def test_a_stream_knows_its_counted_validation_and_warns_before_a_pass_ends(processor, small_windows, gpt2, caplog):
+    path = write_jsonl("a.jsonl", [{"question": f"{n} <|endoftext|>", "answer": "a"} for n in range(200)])
+    data = processor({"data_paths": path, "split": {"validation": 4}}, streaming=True, tokenizer=gpt2)
+    entry = data.report()["datasets"]["a"]
+    assert (entry["estimated"], entry["rows"]["validation"]) == (True, 4)
+    assert caplog.text.count("control tokens typed") == 1
+
+
+def test_the_pieces_of_a_split_reply_need_only_the_last_to_stop(processor):
+    dataset = {"data_paths": write_jsonl("a.jsonl", [{"text": "Q: 1 A:" + " a" * 50}]), "response_template": "A:"}
+    assert warnings(processor(dataset, max_seq_length=32)) == []

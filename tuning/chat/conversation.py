@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuning.spec.dataset import TrainOn
+from tuning.spec.choices import TrainOn
 
 Message = dict[str, Any]
 Span = tuple[int, int]

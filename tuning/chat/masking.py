@@ -15,7 +15,7 @@ from tuning.chat.outline import Outline
 from tuning.chat.stand_ins import Skeleton, take_apart
 from tuning.chat.stencil import Stencil
 from tuning.chat.template import ChatTemplate, unsuited
-from tuning.spec.dataset import TrainOn
+from tuning.spec.choices import TrainOn
 
 _REMEMBERED = 1024
 

@@ -9,7 +9,7 @@ from typing import Any
 from tuning.engines.checked import Usage
 from tuning.examples import Example
 from tuning.handlers.encoder import Document, Encoder
-from tuning.spec.dataset import TrainOn
+from tuning.spec.choices import TrainOn
 
 
 @dataclass(frozen=True)

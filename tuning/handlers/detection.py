@@ -7,7 +7,7 @@ from tuning.errors import TuningError, listed
 from tuning.handlers.cells import RenderedText, column, find_column
 from tuning.handlers.shapes import FORMS, Form, Layout, with_usual_names
 from tuning.sources.chunk import Row
-from tuning.spec.dataset import Columns, Shape
+from tuning.spec.choices import Shape
 
 
 def choose_layout(rows: list[Row], shape: Shape | None, given: Mapping[str, str], filter_: str | None = None) -> Layout:
@@ -84,6 +84,8 @@ def _has_replies(names: list[str]) -> bool:
 
 
 def _no_fit(shape: Shape | None, named: Mapping[str, str], names: list[str]) -> str:
+    from tuning.spec.dataset import Columns  # A worker needs pydantic for nothing else.
+
     problem = f"the shape {shape} doesn't fit" if shape else "no shape fits"
     roles = f", with the roles {listed(named)} given" if named else ""
     lines = [

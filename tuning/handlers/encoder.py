@@ -86,6 +86,11 @@ class Encoder:
         tokens = self.engines([Text(document.text, document.spans) for document in documents], usage)
         return list(map(self._example, documents, tokens))
 
+    def words(self, ids: Ints) -> str:
+        """Their text, with a space for each control token."""
+        known = ids[(ids >= 0) & (ids < self.vocabulary_size)]
+        return self.control_tokens.sub(" ", str(self.tokenizer.decode(known.tolist())))
+
     def _example(self, document: Document, tokens: Tokens) -> Example:
         ids, labels = tokens
         spans = document.spans

@@ -5,7 +5,7 @@ import itertools
 from tuning.errors import Unskippable
 from tuning.examples import Example
 from tuning.handlers.context import Context
-from tuning.spec.dataset import LongRowPolicy
+from tuning.spec.choices import LongRowPolicy
 
 
 def fit(example: Example, limit: int, policy: LongRowPolicy, context: Context) -> list[Example]:

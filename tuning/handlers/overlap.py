@@ -8,13 +8,14 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tuning.chat.values import is_text, parsed
+from tuning.chat.messages import holds_messages
+from tuning.chat.values import is_text, parsed, read_list
 from tuning.examples import Ints
 
 # A benchmark's text of fewer words, such as "None of the above", could stand in any row.
@@ -25,17 +26,24 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _SIEVE_BITS = 22
 _BETWEEN = b" \x01 "
 _LOWER = bytes(byte if byte > 127 else ord(chr(byte).lower()) if chr(byte).isalnum() else 32 for byte in range(256))
-_OTHER_MARKS = re.compile(r"[^\w\x00-\x7f]+")
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 # These scripts have no spaces, so each character is a word.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
+# Turkish has an i with no dot and an I with one, which change of case doesn't bring back.
+_PLAIN_I = {"\u0131": "i", "\u0307": ""}
 
 
 def texts_in(value: object) -> Iterator[str]:
-    """Every text in a row, also inside a cell of JSON. A message's role is too short to count."""
+    """Every text in a row. One that is JSON counts both as it stands and by the texts in it, unless it is messages."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        value = parsed(value)
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        is_chat, inner = holds_messages(value), parsed(value)
+        yield from [value] * (not is_chat)
+        yield from texts_in(read_list(value, "") if is_chat else None if inner is value else inner)
+    elif isinstance(value, dict | list):
+        items = list(value.values() if isinstance(value, dict) else value)
+        parts = [item["text"] for item in items if isinstance(item, dict) and isinstance(item.get("text"), str)]
+        yield from ["".join(parts)] * (len(parts) > 1)  # As the parts of one message are joined.
+        for item in items:
             yield from texts_in(item)
     elif is_text(value):
         yield str(value)
@@ -44,8 +52,17 @@ def texts_in(value: object) -> Iterator[str]:
 def _spaced(text: str) -> bytes:
     """Its words in lower case, with only spaces between them."""
     if not text.isascii():
-        text = _UNSPACED.sub(r" \g<0> ", _OTHER_MARKS.sub(" ", unicodedata.normalize("NFKC", text).casefold()))
+        folded = unicodedata.normalize("NFKC", text).casefold()
+        text = _BEYOND_ASCII.sub(lambda run: "".join(map(_in_a_word, run[0])), folded)
     return text.encode().translate(_LOWER)
+
+
+@cache
+def _in_a_word(character: str) -> str:
+    """A vowel sign belongs to its word."""
+    if unicodedata.category(character)[0] not in "LNM" or "\ufe00" <= character <= "\ufe0f":
+        return " "
+    return f" {character} " if _UNSPACED.match(character) else _PLAIN_I.get(character, character)
 
 
 @dataclass(frozen=True)

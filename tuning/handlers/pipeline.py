@@ -158,15 +158,16 @@ def _reason(whole: list[Example], reads_markers: bool) -> str:
 def _matches(handled: list[_Handled], made: list[RowExamples], layout: Layout, recipe: Recipe) -> dict[int, int]:
     if not recipe.benchmark:
         return {}
-    raws = {result.number: result.raw for result in handled}
-    texts = [(row.number, text) for row in made for text in _own_texts(raws[row.number], row, layout, recipe)]
+    kept = {row.number for row in made}
+    texts = [(row.number, text) for row in handled if row.number in kept for text in _own_texts(row, layout, recipe)]
     found = recipe.benchmark.find([text for _, text in texts])
     return {texts[at][0]: run for at, run in reversed(found.items())}
 
 
-def _own_texts(raw: Row, row: RowExamples, layout: Layout, recipe: Recipe) -> Iterator[str]:
+def _own_texts(handled: _Handled, layout: Layout, recipe: Recipe) -> Iterator[str]:
     """Without what a template or a system prompt adds. A handler may read any column, so then all count."""
+    raw = handled.raw
     if layout.form.shape == "pretokenized" and find_column(raw, "input_ids"):
-        return (recipe.encoder.tokenizer.decode(one.input_ids, skip_special_tokens=True) for one in row.examples)
+        return (recipe.encoder.words(layout.fields(row).ints("input_ids")) for row in handled.rows)
     is_rewritten = any(step.name != "filter" for step in recipe.steps)
     return texts_in(raw if is_rewritten else [raw.get(name) for name in layout.fields(raw).columns.values()])

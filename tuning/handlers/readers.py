@@ -116,16 +116,14 @@ def _rendered(conversation: Conversation, context: Context) -> list[Document]:
     with located(context.encoder.template_origin):
         renderings = context.encoder.masker(conversation).mask(conversation, context.options.train_on)
     context.unread.update(*(one.unread for one in renderings))
-    for message in conversation.messages:
-        if typed := context.encoder.control_tokens.search(message["content"]):
-            context.typed.add(typed[0])
-            context.counts["typed_controls"] += 1
+    _note_typed_controls(conversation, context)
     return [Document(one.text, one.spans, add_bos=False, add_eos=False, stops=one.stops) for one in renderings]
 
 
 def _plain(conversation: Conversation, context: Context) -> Document:
     text, spans, eos = "", [], context.encoder.eos_token
     context.unread.update(conversation.variables)
+    _note_typed_controls(conversation, context)
     trained = conversation.trained(context.options.train_on)
     for index, message in enumerate(conversation.messages):
         text += "\n\n" * bool(text) + _PLAIN_HEADINGS[message["role"]]
@@ -134,3 +132,11 @@ def _plain(conversation: Conversation, context: Context) -> Document:
             text = text.removesuffix(eos) + eos
         spans += [(start, len(text))] * (index in trained)
     return Document(text, None if context.options.train_on == "all" else spans)
+
+
+def _note_typed_controls(conversation: Conversation, context: Context) -> None:
+    """Only in messages. Text that no template renders may well be meant to hold them."""
+    for message in conversation.messages:
+        if typed := context.encoder.control_tokens.search(message["content"]):
+            context.typed.add(typed[0])
+            context.counts["typed_controls"] += 1

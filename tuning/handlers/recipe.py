@@ -13,7 +13,7 @@ from tuning.handlers.overlap import Runs
 from tuning.handlers.shapes import Layout
 from tuning.handlers.steps import Step
 from tuning.sources.chunk import Row
-from tuning.spec.dataset import BadRowPolicy, LongRowPolicy, Shape
+from tuning.spec.choices import BadRowPolicy, LongRowPolicy, Shape
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tuning.handlers.encoder import Document
 from tuning.handlers.fields import Fields
 from tuning.handlers.pretokenized import read_pretokenized
 from tuning.sources.chunk import Row
-from tuning.spec.dataset import Shape
+from tuning.spec.choices import Shape
 
 Roles = Mapping[str, tuple[str, ...]]
 """Each role, and the names that its column usually has."""

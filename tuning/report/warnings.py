@@ -19,6 +19,7 @@ def _warnings(dataset: Opened, report: dict[str, Any]) -> Iterator[str]:
     config, tally = dataset.config, dataset.tally
     epoch = report["datasets"][config.name]["epoch"]
     yield from large_losses(tally)
+    yield from (f"in its validation data, {loss}" for loss in (large_losses(tally.beside) if tally.beside else ()))
     yield from find_cautions(config, tally)
     if round(epoch["passes"], 6) > MANY_PASSES:
         yield too_many_passes(config, epoch["passes"])

@@ -16,16 +16,18 @@ import xxhash
 from tuning.errors import TuningError, file_errors
 from tuning.files import as_path, is_remote, open_binary, size_of
 from tuning.log import log
+from tuning.sources.announcer import Announcer
 from tuning.sources.chunk import Chunk, EmptyFile, Part
 from tuning.sources.folders import visible_files
-from tuning.sources.formats import Announcer, Sniffer, TypedFile, named_format
+from tuning.sources.formats import Sniffer, TypedFile, named_format
 from tuning.sources.headers import KnownColumns
 from tuning.sources.parquet import parquet_parts
 from tuning.sources.parsed import TextFile, parsed_parts
 from tuning.sources.paths import extension
 from tuning.sources.text_files import PlainText
 from tuning.sources.workbooks import Workbook
-from tuning.spec.dataset import DataSetConfig, TextUnit
+from tuning.spec.choices import TextUnit
+from tuning.spec.dataset import DataSetConfig
 
 if TYPE_CHECKING:
     from tuning.sources.loaded import Load

@@ -1,14 +1,12 @@
 """What a file is, and how it is written, from its first bytes. Its name counts only where they leave it open."""
 
-import logging
 import re
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from tuning.errors import TuningError, file_errors
 from tuning.files import size_of
-from tuning.log import log
+from tuning.sources.announcer import Announcer
 from tuning.sources.chunk import EmptyFile
 from tuning.sources.compression import decompressed
 from tuning.sources.dialects import find_table
@@ -20,7 +18,8 @@ from tuning.sources.parsed import Form, TextFile
 from tuning.sources.paths import FORMATS, extension
 from tuning.sources.tables import Table
 from tuning.sources.text_files import PlainText
-from tuning.spec.dataset import DataSetConfig, TextUnit
+from tuning.spec.choices import TextUnit
+from tuning.spec.dataset import DataSetConfig
 
 _HEAD_BYTES = 1 << 16
 _LONG_HEAD_BYTES = 4 << 20
@@ -31,25 +30,6 @@ _NOT_THE_DATA = {
     rb"%PDF-\d": "is a PDF. Extract its text first.",
 }
 _WEB_PAGE = re.compile(r"\s*<(!doctype html|html)", re.IGNORECASE)
-_ANNOUNCED = 5
-
-
-@dataclass
-class Announcer:
-    """Says what was found out about a dataset's files, but not for each of thousands."""
-
-    dataset: str
-    said: Counter[str] = field(default_factory=Counter)
-    messages: set[str] = field(default_factory=set)
-
-    def __call__(self, kind: str, message: str, level: int = logging.INFO) -> None:
-        if self.said[kind] < _ANNOUNCED and message not in self.messages:
-            self.messages.add(message)
-            self.said[kind] += 1
-            log.log(
-                level,
-                f"{self.dataset}: {message}" + ". Others like it go unmentioned" * (self.said[kind] == _ANNOUNCED),
-            )
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tuning.errors import TuningError, Unskippable, listed
 from tuning.sources.encoding import damage
 from tuning.sources.places import Place
 from tuning.sources.records import Record
-from tuning.spec.dataset import DataSetConfig
+
+if TYPE_CHECKING:
+    from tuning.spec.dataset import DataSetConfig
 
 Cells = Sequence[str | None]
 
@@ -35,7 +37,7 @@ class KnownColumns:
     mentions: str
 
     @classmethod
-    def of(cls, dataset: DataSetConfig) -> Self:
+    def of(cls, dataset: "DataSetConfig") -> Self:
         parts = [dataset.columns.model_dump(), dataset.filter, dataset.split and dataset.split.group_by]
         return cls("\n".join(_texts([parts, [step.arguments for step in dataset.data_handlers]])).casefold())
 

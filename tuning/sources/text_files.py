@@ -9,7 +9,7 @@ from tuning.limits import ROW_BYTES, row_too_large
 from tuning.sources.excerpts import Excerpt
 from tuning.sources.places import Place
 from tuning.sources.records import Record, byte_length
-from tuning.spec.dataset import TextUnit
+from tuning.spec.choices import TextUnit
 
 _LINE_END = re.compile(r"\r{1,2}\n|\r")
 

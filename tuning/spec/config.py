@@ -19,7 +19,8 @@ from pydantic import (
 
 from tuning.errors import TuningError, unknown
 from tuning.files import as_path, is_remote, is_url
-from tuning.spec.dataset import BadRowPolicy, DataSetConfig, LongRowPolicy, Paths, TemplateKwargs, one_or_many
+from tuning.spec.choices import BadRowPolicy, LongRowPolicy
+from tuning.spec.dataset import DataSetConfig, Paths, TemplateKwargs, one_or_many
 from tuning.spec.document import Origin, read_document, read_text
 from tuning.spec.fms import translated
 from tuning.spec.model import Model, PathText, explain, mistake, text_keys

@@ -9,14 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, field_validator, model_validator
 
+from tuning.spec.choices import BadRowPolicy, LongRowPolicy, Shape, TextUnit, TrainOn
 from tuning.spec.model import Model, PathText, mistake
 from tuning.spec.split import Split
-
-Shape = Literal["pretokenized", "chat", "prompt-completion", "instruction", "input-output", "text"]
-TrainOn = Literal["assistant", "last_assistant", "all"]
-LongRowPolicy = Literal["truncate", "split", "drop", "error"]
-BadRowPolicy = Literal["error", "skip"]
-TextUnit = Literal["file", "paragraph", "line"]
 
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 

@@ -1,12 +1,13 @@
 """A stream's tally, kept as its windows are used. It covers the first pass that this process reads."""
 
+import re
+
 from tuning.errors import TuningError
-from tuning.handlers.pipeline import BAD
 from tuning.log import log
 from tuning.spec.dataset import DataSetConfig
-from tuning.stored import Stored
+from tuning.stored import Stored, joined_index
 from tuning.streaming.windows import Mark, Run
-from tuning.summary import announce_counts, announce_layout, find_cautions, find_label_cautions
+from tuning.summary import announce_counts, announce_layout, find_cautions, find_label_cautions, large_losses
 from tuning.tally import Tally
 
 
@@ -31,13 +32,13 @@ class RunningTally:
                 "see each other. Set `packing: true`."
             )
 
-    def count_own_validation(self, chunks: list[Stored], rows: int) -> None:
-        """No window reads it."""
-        self._tally.own_validation_rows = rows
-        if rejects := [reject for chunk in chunks for reject in chunk.rejects]:
-            self._tally.rejects.extend(rejects)
-            self._tally.counts["rows"] += len(rejects)
-            self._tally.dropped[BAD] += len(rejects)
+    def count_beside(self, chunks: list[Stored], count: int) -> None:
+        """Validation data that no window reads, of whose examples the first `count` are evaluated."""
+        beside = self._tally.beside = self._tally.beside or Tally(self._tally.recipe, rejects=self._tally.rejects)
+        for chunk in chunks:
+            beside.add(chunk)
+        beside.assign("validation", joined_index(chunks)[:count])
+        self._warn([f"in its validation data, {loss}" for loss in large_losses(beside)])
 
     def count(self, run: Run) -> None:
         self.note(run.chunks)
@@ -58,10 +59,11 @@ class RunningTally:
         self._announced_rows = self._tally.rows["read"]
         when = " since the resume" if not from_start else "" if to_end else " so far"
         announce_counts(self._config.name, self._tally, when)
-        self._warn(find_label_cautions(self._tally) if when else find_cautions(self._config, self._tally))
+        self._warn(find_cautions(self._config, self._tally))
 
     def _warn(self, cautions: list[str]) -> None:
+        """Each once, though its counts grow."""
         for caution in cautions:
-            if caution not in self._said:
+            if (kind := re.sub(r"[\d,]+", "", caution)) not in self._said:
+                self._said.add(kind)
                 log.warning(f"{self._config.name}: {caution}")
-        self._said.update(cautions)

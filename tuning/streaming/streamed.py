@@ -46,6 +46,8 @@ class Streamed:
         first = self._first_rows(self._source.chunks(), 1)[0][-1]
         self._first_digest = index_digest(first.index)
         self._running = RunningTally(self.config, self.tally, first, settings.packing)
+        if (split := self.config.split) and split.counts_validation:
+            self.tally.held_count = int(split.validation)
         holdout = find_holdout(self._source, storer, settings.seed)
         self._stream = Stream(self._source, replace(storer, cache=cache.cache), cache, holdout, benchmark)
 
@@ -83,33 +85,34 @@ class Streamed:
         self._running.count(run)
         if not run.following and not run.start.rows and not run.window:
             with located(f"dataset {self.config.name!r}"):
-                raise empty_side("training", f"its {self.tally.rows['read']:,} rows")
+                rows = f"its {self.tally.rows['read']:,} rows"
+                raise nothing_left(self.tally) if self.tally.matches.first else empty_side("training", rows)
 
     @cached_property
     def _validation(self) -> Prepared | None:
         """The first held-out rows of its split, and the first of its own validation data."""
         chunks: list[Stored] = []
         numbers: list[int] = []
-        taken: list[Stored] = []
-        for source, limit in self._held_out():
+        for source, limit, is_in_windows in self._held_out():
             taken, count = self._first_rows(source, limit, " of its validation data")
+            if not is_in_windows:
+                self._running.count_beside(taken, count)
             start = sum(len(chunk.index) for chunk in chunks)
             chunks, numbers = chunks + taken, [*numbers, *range(start, start + count)]
         if not chunks:
             return None
         self._running.note(chunks)
-        if self._own_validation:  # It came last. The bad rows of the split are counted as the stream passes them.
-            self._running.count_own_validation(taken, min(EVALUATED_ROWS, int(joined_index(taken)["rows"].sum())))
         index = joined_index(chunks)
         log.info(f"{self.config.name}: evaluating on its first {index['rows'][numbers].sum():,} held-out rows")
         return Prepared(self.config, self.tally, Store.holding(chunks), index, {"validation": np.array(numbers)})
 
-    def _held_out(self) -> Iterable[tuple[Iterable[Chunk], int]]:
+    def _held_out(self) -> Iterable[tuple[Iterable[Chunk], int, bool]]:
+        """Chunks, how many of their rows to take, and whether training reads and counts those too."""
         if (split := self.config.split) and split.validation:
             limit = int(split.validation) if split.counts_validation else EVALUATED_ROWS
-            yield held_chunks(self._source, self._stream.holdout), limit
+            yield held_chunks(self._source, self._stream.holdout), limit, self.config.trains
         if self._own_validation:
-            yield self._own_validation.chunks(), EVALUATED_ROWS
+            yield self._own_validation.chunks(), EVALUATED_ROWS, False
 
     def _first_rows(self, source: Iterable[Chunk], limit: int, of: str = "") -> tuple[list[Stored], int]:
         chunks, count = first_rows(map(self._storer.store, source), limit)

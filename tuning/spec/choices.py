@@ -1,0 +1,9 @@
+"""The values that keys choose among. They stand apart, so that a worker needn't import pydantic."""
+
+from typing import Literal
+
+Shape = Literal["pretokenized", "chat", "prompt-completion", "instruction", "input-output", "text"]
+TrainOn = Literal["assistant", "last_assistant", "all"]
+LongRowPolicy = Literal["truncate", "split", "drop", "error"]
+BadRowPolicy = Literal["error", "skip"]
+TextUnit = Literal["file", "paragraph", "line"]
