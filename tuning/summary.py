@@ -64,7 +64,8 @@ def shape_reason(tally: Tally) -> str:
     recipe, layout = tally.recipe, tally.layout
     if recipe.shape or recipe.columns:
         return f"as `{'shape' if recipe.shape else 'columns'}` says"
-    if any(step.is_listed for step in recipe.steps) and (layout.given or layout.form.shape == "pretokenized"):
+    writes = any(step.is_listed and "context" in step.supplied for step in recipe.steps)
+    if writes and (layout.given or layout.form.shape == "pretokenized"):
         return "as its handlers leave it"
     if layout.given:
         return "as `dataset_text_field` says" if recipe.text_field else "since it has only one column"

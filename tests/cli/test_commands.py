@@ -72,8 +72,9 @@ def test_each_listed_preset_prints_as_a_config(tuning):
 def test_the_three_ways_in_export_the_same(prepare):
     path = write_jsonl("a.jsonl", sums(20))
     by_path = prepare("--data-path", path)
-    assert prepare("--data_config_name", "instruction", "--data_config_data_path", path) == by_path
     assert prepare("--data-config", write("c.yaml", f"datasets: [{{data_paths: [{path}]}}]")) == by_path
+    by_path[1]["datasets"]["a"]["why"] = "as `shape` says"
+    assert prepare("--data_config_name", "instruction", "--data_config_data_path", path) == by_path
 
 
 @pytest.mark.parametrize(
