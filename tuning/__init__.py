@@ -11,7 +11,8 @@ from tuning.errors import TuningError
 if TYPE_CHECKING:
     from tuning.handlers.registry import handler
     from tuning.processor import DataProcessor
-    from tuning.spec.config import DataConfig, DataSetConfig
+    from tuning.spec.config import DataConfig
+    from tuning.spec.dataset import DataSetConfig
     from tuning.trainer.sft import StatefulSFTTrainer
 
 __all__ = ["DataConfig", "DataProcessor", "DataSetConfig", "StatefulSFTTrainer", "TuningError", "handler"]
@@ -20,7 +21,7 @@ __all__ = ["DataConfig", "DataProcessor", "DataSetConfig", "StatefulSFTTrainer",
 _HOMES = {
     "DataConfig": "tuning.spec.config",
     "DataProcessor": "tuning.processor",
-    "DataSetConfig": "tuning.spec.config",
+    "DataSetConfig": "tuning.spec.dataset",
     "StatefulSFTTrainer": "tuning.trainer.sft",
     "handler": "tuning.handlers.registry",
 }

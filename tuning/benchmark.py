@@ -8,8 +8,8 @@ from tuning.handlers.overlap import FEWEST_WORDS, Runs, texts_in
 from tuning.sources.chunk import BadRow
 from tuning.sources.finding import all_files
 from tuning.sources.places import Place
-from tuning.spec.config import Decontaminate
 from tuning.spec.dataset import DataSetConfig
+from tuning.spec.settings import Decontaminate
 
 
 @dataclass(frozen=True)

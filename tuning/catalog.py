@@ -9,6 +9,7 @@ import numpy as np
 
 from tuning.benchmark import Benchmark
 from tuning.cache import Cache
+from tuning.cautions import find_cautions
 from tuning.engines.checked import wants_fast_engine
 from tuning.errors import located
 from tuning.executors.choose import choose_executor
@@ -26,11 +27,12 @@ from tuning.repeats import RepeatCheck
 from tuning.selection import select
 from tuning.sources.dataset import Source
 from tuning.sources.finding import find_sources
-from tuning.spec.config import DataConfig, ProcessorConfig
+from tuning.spec.config import DataConfig
+from tuning.spec.settings import ProcessorConfig
 from tuning.store import Storer
 from tuning.streaming.bounded import BoundedCache
 from tuning.streaming.streamed import Streamed
-from tuning.summary import announce_counts, find_cautions
+from tuning.summary import announce_counts
 
 # The column in which an export's examples name their dataset.
 _ORIGIN = "dataset"

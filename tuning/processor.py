@@ -16,7 +16,8 @@ from tuning.opened import Opened
 from tuning.order.deal import Topology
 from tuning.report.plan import make_report, with_steps
 from tuning.sequence import ExampleSequence, Mixer
-from tuning.spec.config import DataConfig, ProcessorConfig
+from tuning.spec.config import DataConfig
+from tuning.spec.settings import ProcessorConfig
 from tuning.summary import nothing_left
 
 if TYPE_CHECKING:

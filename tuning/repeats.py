@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from tuning.log import log
 from tuning.opened import Opened
 from tuning.sources.dataset import Source
-from tuning.spec.config import ProcessorConfig
 from tuning.spec.dataset import DataSetConfig
+from tuning.spec.settings import ProcessorConfig
 from tuning.spec.split import Split
 from tuning.stored import UNITS
 

@@ -13,7 +13,7 @@ from tuning.order.split import subset
 from tuning.prepared import Prepared
 from tuning.rejects import Match
 from tuning.sources.places import Place
-from tuning.spec.config import ProcessorConfig
+from tuning.spec.settings import ProcessorConfig
 from tuning.store import Store
 from tuning.stored import NO_MATCH
 

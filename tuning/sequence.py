@@ -12,7 +12,7 @@ from tuning.order.fingerprint import Entry, Fingerprint
 from tuning.order.mix import Draw, Mix
 from tuning.order.position import Position
 from tuning.order.windows import Arrangement
-from tuning.spec.config import ProcessorConfig
+from tuning.spec.settings import ProcessorConfig
 
 _TOKENS_PER_BATCH = 1 << 20
 

@@ -166,9 +166,8 @@ def test_a_column_that_is_null_for_50000_rows_and_then_text_is_read(quick):
     rows = [{"instruction": "5", "output": "6", "input": None}] * 50_000 + [
         {"instruction": "5", "output": "6", "input": "7"}
     ]
-    data = quick({"data_paths": write_jsonl("a.jsonl", rows), "filter": "input"})
-    [example] = data.dataset()
-    assert 7 in example["input_ids"]
+    made = quick(write_jsonl("a.jsonl", rows), shuffle=False, num_proc=1).dataset()
+    assert (len(made), 7 in made[49_999]["input_ids"], 7 in made[50_000]["input_ids"]) == (50_001, False, True)
 
 
 def test_nulls_that_parquet_added_dont_reach_the_template(processor, examples):

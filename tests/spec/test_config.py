@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT, read, write
 from tuning import DataConfig, DataSetConfig, TuningError
-from tuning.spec.config import ProcessorConfig
+from tuning.spec.settings import ProcessorConfig
 
 ONE = "datasets:\n  - data_paths: [a.jsonl]\n"
 

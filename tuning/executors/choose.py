@@ -5,7 +5,7 @@ import multiprocessing
 import os
 
 from tuning.executors.job import Executor
-from tuning.spec.config import ProcessorConfig
+from tuning.spec.settings import ProcessorConfig
 
 # Less data is done before a worker has started.
 BYTES_PER_WORKER = 2 << 20

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from tuning.errors import TuningError, file_errors
 from tuning.export.swap import FOLDERS, MANIFEST, repair
 from tuning.files import as_path, children, is_remote, kind_of, open_binary, retried
-from tuning.spec.config import DataSetConfig, ProcessorConfig
+from tuning.spec.dataset import DataSetConfig
+from tuning.spec.settings import ProcessorConfig
 
 VERSION = 1
 

@@ -8,7 +8,7 @@ from tuning.order.mix import Mix
 from tuning.order.position import Standing
 from tuning.order.windows import Window
 from tuning.prepared import Prepared
-from tuning.spec.config import ProcessorConfig
+from tuning.spec.settings import ProcessorConfig
 from tuning.stored import UNITS
 
 # A weighted mix is counted a draw at a time, and these take about ten seconds.

@@ -18,16 +18,13 @@ def dataset_rows(report: Report, name: str) -> Iterator[tuple[str, str]]:
     yield "Columns", ", ".join(f"{role}: {column!r}" for role, column in entry["columns"].items())
     yield "Trains", entry["trains"] + f"; stops at {listed(entry['stop_tokens'])}" * bool(entry["stop_tokens"])
     yield "Rows read", count(rows["read"])
-    parts = {"to train": rows["train"], "held out": rows["validation"]} | (
-        {"unused": rows["unused"]} if rows["unused"] else {}
-    )
+    parts = {"to train": rows["train"], "held out": rows["validation"]}
+    parts |= {"unused": rows["unused"]} if rows["unused"] else {}
     parts |= {f"dropped {reason}": number for reason, number in rows["dropped"].items()}
     yield from ((f"  {label}", f"{count(number)} ({number / rows['read']:.1%})") for label, number in parts.items())
     if entry["examples_cut"] or entry["trained_tokens_lost"]:
-        yield (
-            "Cut",
-            f"{count(entry['examples_cut'])} examples; {count(entry['trained_tokens_lost'])} trained tokens lost",
-        )
+        lost = count(entry["trained_tokens_lost"])
+        yield "Cut", f"{count(entry['examples_cut'])} examples; {lost} trained tokens lost"
     if entry["examples_dropped"]:
         yield "Also dropped", f"{count(entry['examples_dropped'])} examples of rows that were kept"
     if entry["lengths"]:

@@ -1,121 +1,27 @@
 """The whole config. A file, a preset and a bare path all become one `DataConfig`."""
 
-import datetime
 import glob
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 import yaml
 from pydantic import (
-    BeforeValidator,
-    Field,
     PrivateAttr,
     ValidationError,
     ValidationInfo,
-    field_validator,
     model_validator,
 )
 
 from tuning.errors import TuningError, unknown
 from tuning.files import as_path, is_remote, is_url
-from tuning.spec.choices import BadRowPolicy, LongRowPolicy
-from tuning.spec.dataset import DataSetConfig, Paths, TemplateKwargs, one_or_many
+from tuning.spec.dataset import DataSetConfig
 from tuning.spec.document import Origin, read_document, read_text
 from tuning.spec.fms import translated
-from tuning.spec.model import Model, PathText, explain, mistake, text_keys
-
-__all__ = ["PRESETS", "DataConfig", "DataSetConfig", "Decontaminate", "ProcessorConfig", "preset_text"]
+from tuning.spec.model import Model, explain, mistake, text_keys
+from tuning.spec.settings import ProcessorConfig
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
-
-
-class Decontaminate(Model):
-    data_paths: Paths = Field(min_length=1)
-    """The benchmarks' files."""
-    ngram: int = Field(13, ge=3, le=1000)
-    """How many words in a row a training row must share with them to be dropped."""
-
-
-class ProcessorConfig(Model):
-    """What holds for all datasets."""
-
-    home = "under `dataprocessor`"
-
-    type: str = "default"
-    """Which loader to build. Others than `default` are experimental plug-ins."""
-    seed: int = 42
-    """Decides the split and the order."""
-    max_seq_length: int | None = Field(None, ge=2)
-    """The longest example or pack. By default 4096, or the tokenizer's limit if that is lower."""
-    packing: bool = False
-    """Join examples of one dataset into packs of up to `max_seq_length` tokens."""
-    streaming: bool = False
-    """Tokenize the data as it is needed, instead of all before the first batch."""
-    shuffle: bool = True
-    """If false and there are no weights, datasets follow one another in file order."""
-    sampling_unit: Literal["rows", "tokens", "trained_tokens"] = "rows"
-    """What the weights count."""
-    sampling_stopping_strategy: Literal["all_exhausted", "first_exhausted"] = "all_exhausted"
-    """Whether an epoch of a weighted mix ends when every dataset has ended a pass, or when one has."""
-    on_bad_row: BadRowPolicy = "error"
-    """Whether a row that can't be used stops the run, or is counted and listed in an export's `rejects.jsonl`."""
-    on_long_row: LongRowPolicy | None = None
-    """What becomes of an example above `max_seq_length`. By default `split` for plain text, else `truncate`."""
-    deduplicate: bool = False
-    """Drop examples with the ids and labels of an earlier one, or of one that is held out."""
-    decontaminate: Decontaminate | None = None
-    """Drop training rows that share a run of words with a benchmark."""
-    chat_template: str | None = Field(None, min_length=1)
-    """A Jinja chat template to use instead of the tokenizer's."""
-    chat_template_path: PathText | None = None
-    """A file that holds such a template."""
-    chat_template_kwargs: TemplateKwargs = {}
-    """Variables for the chat template, such as `enable_thinking`."""
-    chat_template_date: datetime.date = datetime.date(2026, 1, 1)
-    """The day that a template sees when it reads the clock."""
-    eos_token: str | None = Field(None, min_length=1)
-    """Ends plain text and string completions, instead of the tokenizer's."""
-    add_special_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(one_or_many)] = []
-    """Tokens to add to the tokenizer. Training resizes the model's embeddings."""
-    dataset_text_field: str | None = Field(None, min_length=1)
-    """The column to train as plain text, in each dataset that has no `columns`. Chats need not have it."""
-    response_template: str | None = Field(None, min_length=1)
-    """For each dataset of plain text that has none: train only what follows this marker."""
-    instruction_template: str | None = Field(None, min_length=1)
-    """The marker at which such a reply ends."""
-    cache_dir: PathText | None = None
-    """Where tokenized chunks are kept. By default `TUNING_CACHE`, else `tuning` in the user's cache folder."""
-    num_proc: int | None = Field(None, ge=1)
-    """How many processes tokenize, for each rank. By default the machine's cores are shared out among its ranks."""
-    executor: Literal["local", "ray"] = "local"
-    """Where they run. Like `num_proc`, it changes no result."""
-
-    @model_validator(mode="after")
-    def _one_template(self) -> Self:
-        if self.chat_template and self.chat_template_path:
-            raise mistake("`chat_template` is given too. Keep one of them.", "chat_template_path")
-        return self
-
-    @model_validator(mode="after")
-    def _sees_all_examples(self) -> Self:
-        if self.deduplicate and self.streaming:
-            raise mistake(
-                "a stream never has all examples at hand, and a resume couldn't know which it had seen. "
-                "Turn `streaming` off, or deduplicate the files first.",
-                "deduplicate",
-            )
-        return self
-
-    @field_validator("cache_dir")
-    @classmethod
-    def _on_a_file_system(cls, folder: str | None) -> str | None:
-        if folder and is_url(folder):
-            raise mistake("the cache is memory-mapped, so it must be a folder: a local or a mounted one.")
-        return folder
-
-    def read_chat_template(self) -> str | None:
-        return read_text(as_path(self.chat_template_path)) if self.chat_template_path else self.chat_template
 
 
 class DataConfig(Model):

@@ -2,12 +2,13 @@
 
 import re
 
+from tuning.cautions import find_cautions, find_label_cautions
 from tuning.errors import TuningError
 from tuning.log import log
 from tuning.spec.dataset import DataSetConfig
 from tuning.stored import Stored, joined_index
 from tuning.streaming.windows import Mark, Run
-from tuning.summary import announce_counts, announce_layout, find_cautions, find_label_cautions, large_losses
+from tuning.summary import announce_counts, announce_layout, large_losses
 from tuning.tally import Tally
 
 

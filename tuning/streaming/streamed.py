@@ -15,7 +15,7 @@ from tuning.order.windows import Arrangement, Windows
 from tuning.prepared import Prepared
 from tuning.sources.chunk import Chunk
 from tuning.sources.dataset import Source
-from tuning.spec.config import ProcessorConfig
+from tuning.spec.settings import ProcessorConfig
 from tuning.store import Store, Storer
 from tuning.stored import Stored, index_digest, joined_index
 from tuning.streaming.bounded import BoundedCache
