@@ -62,7 +62,7 @@ def _write(
         passes = epochs if split == "train" else 1
         batches = _batches(sequence, passes, sizes[split])
         if count := files.get(split):
-            examples = sum(1 for _ in sequence.mix.draws(sequence.mix.start(), passes))
+            examples = sequence.mix.after(passes).drawn
             if examples < count:
                 log.warning(f"{FOLDERS[split]} gets only {examples} files, one for each of its examples")
             shards[split] = list(write_even_shards(batches, stage, FOLDERS[split], examples, min(count, examples)))

@@ -1,5 +1,6 @@
 """Reading a row's cells, with errors that say what the row has instead."""
 
+import math
 from collections.abc import Iterable
 
 from tuning.chat.values import is_text
@@ -32,11 +33,13 @@ def cell(row: Row, name: str) -> object:
     return row[name] if name in row else row[column(row, name)]
 
 
-def is_blank(value: object) -> bool:
+def is_null(value: object) -> bool:
     """NaN is: it is how pandas writes a missing value."""
-    return (
-        not value.strip() if isinstance(value, str) else value is None or (isinstance(value, float) and value != value)
-    )
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank(value: object) -> bool:
+    return not value.strip() if isinstance(value, str) else is_null(value)
 
 
 def text_cell(row: Row, name: str) -> str:

@@ -16,7 +16,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tuning.errors import TuningError, described, listed
-from tuning.handlers.cells import find_column
+from tuning.handlers.cells import find_column, is_null
 from tuning.handlers.values import Cell, Null, as_bool, truth_in
 from tuning.limits import ROW_BYTES
 from tuning.sources.chunk import Row
@@ -30,7 +30,7 @@ def _printed(value: object) -> object:
     """A list or an object is printed as JSON, not as Python."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=_unprintable)
-    return Null() if value is None or (isinstance(value, float) and math.isnan(value)) else value
+    return Null() if is_null(value) else value
 
 
 def _unprintable(value: object) -> str | None:
@@ -58,8 +58,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return {key: self.value(item) for key, item in found.items()}
         if isinstance(found, list):
             return list(map(self.value, found))
-        is_null = found is None or (isinstance(found, float) and math.isnan(found))
-        return Null("a value is null") if is_null else self._cell(found) if isinstance(found, str) else found
+        return Null("a value is null") if is_null(found) else self._cell(found) if isinstance(found, str) else found
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """`element.items` is the column of that name, if there is one, and not the method."""
@@ -124,7 +123,7 @@ class Expression:
             result = self._run(self._variables(row))
             if isinstance(result, str):
                 return bool(result.strip()) and truth_in(result) is not False
-            return bool(result) and result == result
+            return bool(result) and not is_null(result)
 
     def _variables(self, row: Row) -> dict[str, object]:
         found = {name: name if name in row else find_column(row, name) for name in self.names}
