@@ -1,4 +1,5 @@
 import importlib.util
+import io
 import itertools
 import json
 import subprocess
@@ -6,6 +7,8 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
 from trl import SFTConfig
 
 from tuning import DataSetConfig, TuningError
@@ -14,6 +17,7 @@ from tuning.sources.chunk import BadRow
 from tuning.sources.finding import find_sources
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-3.3-2b-instruct"
 GPT2 = "distilbert/distilgpt2"
 ROOT = Path(__file__).parent.parent
@@ -127,3 +131,23 @@ def exported(data, folder):
     """The bytes of each file of its export."""
     write_export(data, Path(folder), 1)
     return tree(folder)
+
+
+def picture(number, size=(24, 16)):
+    """Noise, which no other number gives."""
+    return Image.fromarray(np.random.default_rng(number).integers(0, 256, (*size[::-1], 3), np.uint8))
+
+
+def png(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def illustrated(name, count):
+    """A file of questions, each about a picture beside it, but for every fourth."""
+    rows = [{"question": f"What is on {n}?", "answer": f"Noise number {n}."} for n in range(count)]
+    for number, row in enumerate(rows):
+        if number % 4 != 3:
+            row["image"] = f"pictures/{number}.png"
+            write(Path(name).parent / row["image"], png(picture(number)))
+    return write_jsonl(name, rows)

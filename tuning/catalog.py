@@ -112,6 +112,8 @@ class Catalog:
             chat_template_kwargs=settings.chat_template_kwargs | dataset.chat_template_kwargs,
             response_template=dataset.response_template or settings.response_template,
             instruction_template=dataset.instruction_template or settings.instruction_template,
+            reads_images=dataset.shape in (None, "vision"),
+            allow_image_urls=settings.allow_image_urls,
         )
         return Recipe(
             encoder=self.encoder,

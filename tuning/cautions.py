@@ -1,6 +1,8 @@
 """What a dataset's tally shows to be a likely mistake, other than a loss."""
 
 from tuning.errors import listed
+from tuning.handlers.cells import find_column
+from tuning.handlers.shapes import IMAGE_ROLE
 from tuning.spec.dataset import DataSetConfig
 from tuning.summary import TOLERATED_LOSS
 from tuning.tally import Tally
@@ -56,6 +58,15 @@ def find_label_cautions(tally: Tally) -> list[str]:
     is_text = "text" in tally.layout.given and not recipe.columns
     if recipe.text_field and not is_text and not recipe.steps:
         cautions.append(f"`dataset_text_field` has no effect, since it is read as {shape} from its own columns")
+    if recipe.shape == "vision" and not tally.saw_images:
+        cautions.append(
+            "its `shape` is vision, but no row so far has an image. Name their column in `columns: {images: …}`"
+        )
+    ignored = not tally.layout.reads_images and recipe.encoder.expander and "images" not in tally.columns
+    if ignored and (images := find_column(tally.column_names, *IMAGE_ROLE["images"])):
+        cautions.append(
+            f"its `shape` is {shape}, so the column {images!r} is left out. For images, set `shape: vision`"
+        )
     is_chat = shape in ("chat", "instruction")
     if is_chat and not tally.stops:
         cautions.append("no reply ends in a trained stop token, so the model won't learn to stop. Check the template")

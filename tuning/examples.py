@@ -2,15 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tuning.images.files import ImageFile
+
 UNTRAINED = -100
 
 Ints = NDArray[np.integer[Any]]
+
+
+class Images(NamedTuple):
+    """An example's, and what the model's processor needs to make its inputs of them."""
+
+    files: list[ImageFile]
+    text: str
+    """The example's, with one token for each image."""
+    end: int = 0
+    """The example's tokens up to the last that an image has."""
 
 
 @dataclass(slots=True)
@@ -19,6 +31,7 @@ class Example:
     labels: Ints
     seq_lengths: Ints
     """The length of each document in it: one, unless it is a pack."""
+    images: Images | None = None
 
     @classmethod
     def single(cls, input_ids: Ints, labels: Ints) -> Self:
@@ -27,14 +40,19 @@ class Example:
     @classmethod
     def joined(cls, examples: Sequence["Example"]) -> Self:
         parts = [(example.input_ids, example.labels, example.seq_lengths) for example in examples]
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+        ids, labels, lengths = map(np.concatenate, zip(*parts, strict=True))
+        return cls(ids, labels, lengths, examples[0].images)  # One with images is never packed.
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
     def cut(self, start: int, end: int) -> "Example":
         lengths = np.diff(np.cumsum(self.seq_lengths).clip(start, end), prepend=start)
-        return Example(self.input_ids[start:end], self.labels[start:end], lengths[lengths > 0])
+        images = self.images if start == 0 < end else None
+        return Example(self.input_ids[start:end], self.labels[start:end], lengths[lengths > 0], images)
+
+    def has_images_past(self, limit: int) -> bool:
+        return self.images is not None and self.images.end > limit
 
     @property
     def trained_tokens(self) -> int:
@@ -52,6 +70,22 @@ class Example:
 
 
 COLUMNS = ("input_ids", "labels", "seq_lengths")
+# The two more that are handed out with images: the bytes of each one's file, and `Images.text`.
+IMAGES, PROCESSOR_TEXT = "images", "processor_text"
+_CACHED_FILE = pa.struct({"data": pa.large_binary(), "path": pa.string(), "digest": pa.string()})
+_CACHED_IMAGES = pa.struct({"files": pa.list_(_CACHED_FILE), "text": pa.large_string(), "end": pa.int32()})
+
+
+def image_features(example: Example) -> dict[str, Any]:
+    """This reads the files."""
+    files, text, _ = example.images or Images([], "")
+    return {IMAGES: [file.read() for file in files], PROCESSOR_TEXT: text}
+
+
+def cached_images(examples: Sequence[Example]) -> dict[str, pa.Array]:
+    """The column that a cached chunk has for them, if it has any."""
+    images = [example.images for example in examples]
+    return {"image_files": pa.array(images, _CACHED_IMAGES)} if any(images) else {}
 
 
 def to_columns(examples: Sequence[Example], joined: Sequence[int] | None = None) -> dict[str, pa.Array]:
@@ -92,8 +126,12 @@ class ExampleTable:
         )
         self.rows = to_numpy(table["row"])
         """The number of each one's row in its chunk."""
+        self._images = table["image_files"] if "image_files" in table.schema.names else None
 
     def __getitem__(self, index: int) -> Example:
         start, end = self._tokens[index : index + 2].tolist()
         first, last = self._documents[index : index + 2].tolist()
-        return Example(self._ids[start:end], self._labels[start:end], self._lengths[first:last])
+        example = Example(self._ids[start:end], self._labels[start:end], self._lengths[first:last])
+        if self._images is not None and (images := self._images[index].as_py()):
+            example.images = Images(**images | {"files": [ImageFile(**file) for file in images["files"]]})
+        return example

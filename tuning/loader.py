@@ -1,7 +1,8 @@
 """A StatefulDataLoader whose state is a cursor.
 
-The main process decides every step and gathers its examples. Workers only collate, and hand each batch back with the
-position that follows it, so the cursor is that of the last batch taken, however many are prefetched.
+The main process decides every step and gathers its examples. Workers read images and collate, and hand each batch
+back with the position that follows it, so the cursor is that of the last batch taken,
+however many are prefetched.
 """
 
 import math
@@ -16,7 +17,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tuning.errors import TuningError
-from tuning.examples import UNTRAINED, Example
+from tuning.examples import COLUMNS, IMAGES, UNTRAINED, Example, image_features
 from tuning.order.cursor import Cursor
 from tuning.order.deal import Stop, Topology, deal
 from tuning.order.position import Position
@@ -45,7 +46,8 @@ class _Batches:
         return Example.single(np.full(2, self.pad_token_id), np.full(2, UNTRAINED))
 
     def _features(self, example: Example) -> dict[str, Any]:
-        return {name: getattr(example, name).astype(np.int64) for name in self.columns}
+        tokens = {name: getattr(example, name).astype(np.int64) for name in COLUMNS if name in self.columns}
+        return tokens | image_features(example) if IMAGES in self.columns else tokens
 
 
 @dataclass

@@ -1,14 +1,17 @@
 """Wires the stages together."""
 
 import copy
+import json
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tuning import experimental
+from tuning.adjusting import adjusted
 from tuning.cache import Cache
 from tuning.catalog import Catalog
 from tuning.errors import TuningError, located, unknown
+from tuning.examples import IMAGES, PROCESSOR_TEXT
 from tuning.export.manifest import EXPORTED_SETTINGS, Export
 from tuning.handlers.binding import bind_steps
 from tuning.handlers.encoder import Encoder
@@ -22,9 +25,8 @@ from tuning.summary import nothing_left
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
-    from transformers import PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
-    from tuning.collator import Collator
     from tuning.loader import Collate
 
 DEFAULT_MAX_SEQ_LENGTH = 4096
@@ -36,24 +38,26 @@ _NO_DATA = {
 
 
 class DataProcessor:
-    """A config's data, for one tokenizer. It reads no data until some is asked for."""
+    """A config's data, for one tokenizer or vision processor. It reads no data until some is asked for."""
 
-    def __init__(self, config: DataConfig, tokenizer: "PreTrainedTokenizerFast") -> None:
+    def __init__(self, config: DataConfig, tokenizer: "PreTrainedTokenizerFast | ProcessorMixin") -> None:
         self.config = config
         experimental.check_type(config.dataprocessor.type)
         steps = [bind_steps(config, index) for index in range(len(config.datasets))]
         self._exports = {i: export for i, entry in enumerate(config.datasets) if (export := Export.named_by(entry))}
         self.settings = self._settings()
-        self.tokenizer = _adjusted(tokenizer, self._chat_template(), self.settings)
-        """The tokenizer to save with the model: the given one, with the chat template and the special tokens in use."""
+        self.tokenizer, self._processor = adjusted(tokenizer, self._chat_template(), self.settings)
         # A stream tokenizes during training, when others may be using the tokenizer or changing its settings.
-        own = copy.deepcopy(self.tokenizer) if self.settings.streaming else self.tokenizer
-        self.encoder = Encoder(own, self.settings.chat_template_date, self._template_origin())
+        given = self.tokenizer, self._processor
+        own = copy.deepcopy(given) if self.settings.streaming else given
+        self.encoder = Encoder(*own, self.settings.chat_template_date, self._template_origin())
         for export in self._exports.values():
             export.check_settings(self.settings, self.encoder.vocabulary_digest)
         if self.settings.eos_token not in (None, self.tokenizer.eos_token):
             raise TuningError(f"eos_token {self.settings.eos_token!r} is no token of the tokenizer. Name one that is.")
-        self.max_seq_length = self.settings.max_seq_length or min(DEFAULT_MAX_SEQ_LENGTH, tokenizer.model_max_length)
+        self.max_seq_length = self.settings.max_seq_length or min(
+            DEFAULT_MAX_SEQ_LENGTH, self.tokenizer.model_max_length
+        )
         self._cache = Cache.at(self.settings.cache_dir)
         self._catalog = Catalog(
             config, self.settings, self.max_seq_length, self.encoder, self._cache, steps, self._exports
@@ -62,14 +66,14 @@ class DataProcessor:
 
     def dataset(self, split: str = "train") -> "Dataset | IterableDataset":
         """The first epoch, in order."""
-        from datasets import Dataset, Features, IterableDataset, List, Value
+        from datasets import Dataset, Features, IterableDataset
 
         sequence = self.sequence(split)
         if self.settings.streaming:
-            features = Features({**dict.fromkeys(sequence.columns, List(Value("int32"))), "dataset": Value("string")})
+            features = Features.from_arrow_schema(sequence.schema)
             again = {
                 "config": self.config.overridden({"type": self.settings.type}, {}),
-                "tokenizer": self.encoder.tokenizer,
+                "tokenizer": self.encoder.expander.processor if self.encoder.expander else self.encoder.tokenizer,
                 "split": split,
             }
             return IterableDataset.from_generator(_first_epoch, features, again)
@@ -82,10 +86,16 @@ class DataProcessor:
         return with_steps(make_report(self), batch_size)
 
     @cached_property
-    def collator(self) -> "Collator":
-        from tuning.collator import Collator
+    def collator(self) -> "Collate":
+        from tuning.collator import Collator, VisionCollator
 
-        return Collator(self.pad_token_id)
+        text = Collator(self.pad_token_id)
+        return VisionCollator(text, self._processor) if self.has_images else text
+
+    @property
+    def processing_class(self) -> "PreTrainedTokenizerFast | ProcessorMixin":
+        """What to save with the model: the given one, with the chat template, special tokens and settings in use."""
+        return self._processor or self.tokenizer
 
     def dataloader(
         self,
@@ -158,6 +168,10 @@ class DataProcessor:
         return self.settings.packing or any(dataset.tally.has_packs for dataset in self.opened)
 
     @property
+    def has_images(self) -> bool:
+        return bool(self._processor) and any(dataset.tally.shape == "vision" for dataset in self.opened)
+
+    @property
     def stop_tokens(self) -> list[str]:
         """Those at which the examples teach a model to stop."""
         exported = [export.manifest.stop_tokens for export in self._exports.values()]
@@ -192,7 +206,15 @@ class DataProcessor:
             "chat template": self.encoder.template_digest,
             "eos_token": str(self.encoder.special_tokens.get("eos_token")),
         }
-        return Mixer(settings, encoding, [dataset.name for dataset in self.config.datasets], self.packed)
+        if self.has_images and self.settings.image_processor_kwargs:
+            encoding["image processor"] = json.dumps(self.settings.image_processor_kwargs, sort_keys=True)
+        if self.packed and self.has_images:
+            raise TuningError(
+                "examples with images can't be packed: vision models may build their own attention mask and positions, "
+                "and the documents of a pack would see each other. Turn `packing` off, and mix in no packed rows."
+            )
+        columns = ["input_ids", "labels", *["seq_lengths"] * self.packed, *[IMAGES, PROCESSOR_TEXT] * self.has_images]
+        return Mixer(settings, encoding, [dataset.name for dataset in self.config.datasets], columns)
 
     def _unplugged(self) -> "DataProcessor":
         """For a plug-in loader that builds on ours."""
@@ -206,20 +228,6 @@ def _first_epoch(config: DataConfig, tokenizer: "PreTrainedTokenizerFast", split
     sequence = DataProcessor(config, tokenizer).sequence(split)
     for batch in sequence.next_epoch(sequence.mix.start()):
         yield from batch.to_pylist()
-
-
-def _adjusted(
-    tokenizer: "PreTrainedTokenizerFast", template: Any, settings: ProcessorConfig
-) -> "PreTrainedTokenizerFast":
-    """A copy, so that the caller's tokenizer stays as it is."""
-    if template is None and settings.eos_token is None and not settings.add_special_tokens:
-        return tokenizer
-    changed = copy.deepcopy(tokenizer)
-    changed.chat_template = template or tokenizer.chat_template
-    changed.add_tokens(settings.add_special_tokens, special_tokens=True)
-    if settings.eos_token in changed.get_vocab():
-        changed.eos_token = settings.eos_token
-    return changed
 
 
 def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tuning.examples import Example, to_columns
+from tuning.examples import IMAGES, PROCESSOR_TEXT, Example, image_features, to_columns
 from tuning.opened import Opened
 from tuning.order.fingerprint import Entry, Fingerprint
 from tuning.order.mix import Draw, Mix
@@ -15,6 +16,8 @@ from tuning.order.windows import Arrangement
 from tuning.spec.settings import ProcessorConfig
 
 _TOKENS_PER_BATCH = 1 << 20
+_BYTES_PER_TOKEN = 8
+_IMAGE_COLUMNS = pa.schema({IMAGES: pa.list_(pa.binary()), PROCESSOR_TEXT: pa.string()})
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class ExampleSequence:
     def names(self) -> list[str]:
         return [entry.name for entry in self.fingerprint.datasets]
 
+    @property
+    def schema(self) -> pa.Schema:
+        return self._batch([], [], []).schema
+
     def by_dataset(self) -> dict[str, "ExampleSequence"]:
         """Each dataset on its own."""
         return {
@@ -43,18 +50,24 @@ class ExampleSequence:
         """The examples from `position` to the end of its epoch, each with its dataset's name. Advances `position`."""
         examples: list[list[Example]] = []
         names: list[str] = []
-        tokens, name_of = 0, self.names
+        images: list[dict[str, Any]] = []
+        tokens, name_of, has_images = 0, self.names, IMAGES in self.columns
         for draw in self.mix.draws(position, position.epoch + 1):
             if tokens >= _TOKENS_PER_BATCH:
-                yield self._batch(examples, names)
-                examples, names, tokens = [], [], 0
+                yield self._batch(examples, names, images)
+                examples, names, images, tokens = [], [], [], 0
             examples.append(_documents(draw))
             names.append(name_of[draw.dataset])
             tokens += sum(map(len, examples[-1]))
-        yield self._batch(examples, names)
+            if has_images:
+                images.append(image_features(examples[-1][0]))
+                tokens += sum(map(len, images[-1][IMAGES])) // _BYTES_PER_TOKEN
+        yield self._batch(examples, names, images)
 
-    def _batch(self, examples: list[list[Example]], names: list[str]) -> pa.RecordBatch:
+    def _batch(self, examples: list[list[Example]], names: list[str], images: list[dict[str, Any]]) -> pa.RecordBatch:
         columns = to_columns([part for parts in examples for part in parts], list(map(len, examples)))
+        if IMAGES in self.columns:
+            columns |= {one.name: pa.array([row[one.name] for row in images], one.type) for one in _IMAGE_COLUMNS}
         return pa.record_batch({**{name: columns[name] for name in self.columns}, "dataset": _strings(names)})
 
 
@@ -81,7 +94,7 @@ class Mixer:
     encoding: dict[str, str]
     names: list[str]
     """Of all the config's datasets."""
-    packed: bool
+    columns: list[str]
 
     def sequence(self, split: str, members: list[Opened]) -> ExampleSequence:
         settings, trains = self.settings, split == "train"
@@ -99,9 +112,8 @@ class Mixer:
             in_turn=not shuffles,
         )
         shares = [weight / sum(mix.weights) for weight in mix.weights] if weights else repeats
-        columns = ["input_ids", "labels", *["seq_lengths"] * self.packed]
         fingerprint = self._fingerprint(split, members, shares, unit)
-        return ExampleSequence(mix, fingerprint, columns, not trains, trains and settings.streaming)
+        return ExampleSequence(mix, fingerprint, self.columns, not trains, trains and settings.streaming)
 
     def _fingerprint(self, split: str, members: list[Opened], shares: list[float], unit: str | None) -> Fingerprint:
         fixed = self.settings.model_dump(include={"seed", "shuffle", "packing", "streaming", "max_seq_length"})

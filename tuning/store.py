@@ -4,7 +4,8 @@ import bisect
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Self
@@ -16,6 +17,7 @@ from tuning.examples import Example, ExampleTable, Ints
 from tuning.executors.job import Executor, Job, Pending
 from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
+from tuning.images.files import current_digest, location
 from tuning.log import log
 from tuning.sources.chunk import Chunk
 from tuning.sources.places import Place, Places
@@ -25,6 +27,7 @@ from tuning.stored import Stored
 _LOOKAHEAD = 32
 # A chunk that a long row has made this large is not held beside others.
 _LARGE_BYTES = 16 << 20
+_READERS = 8
 
 
 @dataclass
@@ -78,11 +81,29 @@ class Storer:
         if written and outcome:
             self.executor.note_redone(outcome)
         stored = Stored.of(job.chunk, job.path, batch, written or bool(outcome and outcome.written))
+        if not stored.is_new and (changed := _changed_images(stored)):
+            return self._fetch(replace(job, path=self.cache.path([job.path.name, changed])), None)
         self.layout = self.layout or stored.layout
         if self.fast and (text := stored.usage.mismatch):
             self.mismatches.append(text)
             log.warning(f"fastokens differs from the tokenizer on {text}, so the Hugging Face tokenizer takes over")
         return stored
+
+
+def _changed_images(stored: Stored) -> list[str]:
+    """The places, or else the digests, of the image files that its rows name, unless all are as they were.
+
+    Only the handlers can tell which files those are, so they are no part of a chunk's first key.
+    """
+    if not (named := stored.notes["image_files"]):
+        return []
+    places = stored.places()
+    paths = [location(name, places[row].file) for row, name, _, _ in named]
+    if paths != [path for _, _, path, _ in named]:
+        return paths
+    with ThreadPoolExecutor(_READERS) as threads:
+        digests = list(threads.map(current_digest, paths))
+    return digests if digests != [digest for *_, digest in named] else []
 
 
 @dataclass(frozen=True)

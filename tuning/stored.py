@@ -14,7 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tuning.engines.checked import Usage
-from tuning.examples import UNTRAINED, Ints, list_parts, to_arrow, to_columns, to_numpy
+from tuning.examples import UNTRAINED, Example, Ints, cached_images, list_parts, to_arrow, to_columns, to_numpy
 from tuning.handlers.pipeline import Processed
 from tuning.handlers.shapes import Layout
 from tuning.rejects import Reject, find_rejects
@@ -25,7 +25,7 @@ from tuning.sources.places import Places
 INDEX = np.dtype(
     [
         *[("length", "i4"), ("trained", "i4"), ("masked", "u1"), ("unstopped", "u1"), ("rows", "u1")],
-        *[("match", "i4"), ("group", "u8"), ("digest", "u8")],
+        *[("images", "u2"), ("match", "i4"), ("group", "u8"), ("digest", "u8")],
     ]
 )
 NO_MATCH = -1
@@ -93,7 +93,9 @@ def to_batch(result: Processed) -> pa.RecordBatch:
     index["match"] = np.array([result.matches.get(row.number, NO_MATCH) for row in result.rows], np.int32).repeat(sizes)
     ends_row = np.roll(index["rows"], -1)  # The pieces of a split example stop at the last.
     index["unstopped"] = ends_row & index["masked"] & _is_unstopped(labels, offsets, result.context.stop_ids())
-    index["digest"] = _digests(columns)
+    index["images"] = [len(example.images.files) if example.images else 0 for example in examples]
+    index["digest"] = _digests(columns, examples)
+    columns |= cached_images(examples)
     columns["row"] = to_arrow(np.array([row.number for row in result.rows], np.int32).repeat(sizes))
     columns |= {name: to_arrow(index[name]) for name in INDEX.names or ()}
     return pa.record_batch(columns, metadata={"notes": json.dumps(_notes(result))})
@@ -117,9 +119,10 @@ def _is_unstopped(labels: Ints, offsets: Ints, stop_ids: list[int]) -> NDArray[n
     return ~np.isin(labels[ending], stop_ids).any(axis=1)  # type: ignore[return-value]
 
 
-def _digests(columns: dict[str, pa.Array]) -> NDArray[np.uint64]:
+def _digests(columns: dict[str, pa.Array], examples: list[Example]) -> NDArray[np.uint64]:
     """Of each example. The hash of one column seeds that of the next."""
-    digests = [0] * len(columns["input_ids"])
+    files = ["".join(file.digest for file in one.images.files) if one.images else "" for one in examples]
+    digests = [xxhash.xxh3_64_intdigest(one.encode()) if one else 0 for one in files]
     for offsets, values in map(list_parts, columns.values()):
         data = values.astype("<i4", copy=False).data
         pieces = [data[start:end] for start, end in itertools.pairwise(offsets.tolist())]
@@ -134,6 +137,7 @@ def _notes(result: Processed) -> dict[str, Any]:
         "counts": result.context.counts,
         "dropped": result.context.dropped,
         "rejects": result.context.rejects,
+        "image_files": [[*named, *found] for named, found in result.context.image_files.items()],
         "unread": sorted(result.context.unread),
         "typed": sorted(result.context.typed),
         "stops": sorted(result.context.stops),

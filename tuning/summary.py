@@ -22,7 +22,7 @@ _REMEDIES = {
 
 
 def announce_layout(name: str, tally: Tally) -> None:
-    used, shape = tally.columns.values(), tally.layout.form.shape
+    used, shape = tally.columns.values(), tally.shape
     read = " ".join(step.arguments["source"] for step in tally.recipe.steps if not step.is_listed).casefold()
     ignored = [name for name in tally.column_names if not _is_read(name, tally, read)]
     others = f" (ignoring {listed(ignored)})" if ignored else ""
@@ -63,6 +63,8 @@ def shape_reason(tally: Tally) -> str:
     recipe, layout = tally.recipe, tally.layout
     if recipe.shape or recipe.columns:
         return f"as `{'shape' if recipe.shape else 'columns'}` says"
+    if tally.saw_images:
+        return "since its rows have images"
     writes = any(step.is_listed and "context" in step.supplied for step in recipe.steps)
     if writes and (layout.given or layout.form.shape == "pretokenized"):
         return "as its handlers leave it"

@@ -10,9 +10,10 @@ from tuning.examples import Ints
 from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
 from tuning.rejects import Listing, Match, Reject
+from tuning.spec.choices import Shape
 from tuning.stored import Stored
 
-_SUMMED = ("rows", "length", "trained", "masked", "unstopped")
+_SUMMED = ("rows", "length", "trained", "masked", "unstopped", "images")
 LOSSES = ("examples_cut", "tokens_cut", "examples_dropped", "trained_tokens_lost")
 
 
@@ -39,6 +40,7 @@ class Tally:
     stops: set[str] = field(default_factory=set)
     unread: set[str] = field(default_factory=set)
     masked: bool = False
+    saw_images: bool = False
     engine_refusal: str = ""
     sides: dict[str, Counter[str]] = field(default_factory=lambda: {"train": Counter(), "validation": Counter()})
 
@@ -59,6 +61,7 @@ class Tally:
         self.unread.update(chunk.notes["unread"])
         self.engine_refusal = self.engine_refusal or chunk.usage.refusal
         self.masked |= bool(chunk.index["masked"].any())
+        self.saw_images |= bool(chunk.index["images"].any())
 
     def assign(self, side: str, entries: np.ndarray) -> None:
         self.sides[side].update({name: int(entries[name].sum()) for name in _SUMMED}, examples=len(entries))
@@ -80,6 +83,10 @@ class Tally:
         return self.layout.all_columns(self.column_names)
 
     @property
+    def shape(self) -> Shape:
+        return "vision" if self.saw_images or self.recipe.shape == "vision" else self.layout.form.shape
+
+    @property
     def has_packs(self) -> bool:
         return "seq_lengths" in self.columns
 
@@ -99,12 +106,13 @@ class Tally:
         dropped = dict(Counter({reason: self._whole(count) for reason, count in self.dropped.items()}) + beside.dropped)
         return {
             "estimated": self.covered < 1,
-            "shape": self.layout.form.shape,
+            "shape": self.shape,
             "columns": self.columns,
             "rows": {"read": sum(rows.values()) + sum(dropped.values()), **rows, "dropped": dropped},
             "examples": self._whole(self.sides["train"]["examples"]),
             "tokens": self._whole(self.sides["train"]["length"]),
             "trained_tokens": self._whole(self.sides["train"]["trained"]),
+            "images": self._whole(self.sides["train"]["images"]),
             "masked": self.masked,
             "stop_tokens": sorted(self.stops),
             **{name: self._whole(self.counts[name]) + beside.counts[name] for name in LOSSES},

@@ -100,7 +100,7 @@ def test_a_conversation_without_a_reply_is_dropped_and_counted(examples, caplog)
         ({"role": "assistant", "content": "b", "weight": 0.5}, "message 2: `weight` must be 0 or 1"),
         ({"role": "assistant", "text": "b"}, "message 2: it has no `content`"),
         ({"role": "user", "content": None}, "message 2: it has no `content`"),
-        ({"role": "user", "content": [{"type": "image"}]}, "message 2: unknown type of part 'image'"),
+        ({"role": "user", "content": [{"type": "video"}]}, "message 2: unknown type of part 'video'"),
         ({"role": "user", "content": "b", "tool_calls": [{"name": "f"}]}, "message 2: only a reply can have"),
         ({"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{x"}]}, "message 2: a tool call's arguments"),
         ({"role": "assistant", "tool_calls": [{"name": "f", "kwargs": {"a": 1}}]}, "message 2: expected a tool call"),

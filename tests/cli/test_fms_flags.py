@@ -128,14 +128,14 @@ def test_flags_of_the_model_are_trls(words, given):
         *["--auto_gptq triton_v2", "--bnb_qlora nf4", "--fused_lora auto_gptq True", "--fast_kernels True True True"],
         *["--fast_moe 1", "--multipack 16", "--padding_free huggingface", "--trainer_controller_config_file a.yaml"],
         *["--trackers aim", "--embedding_size_multiple_of 8", "--peft_method pt", "--prompt_tuning_init TEXT"],
-        *["--prompt_tuning_init_text a", "--num_virtual_tokens 8", "--dataset_image_field image"],
+        *["--prompt_tuning_init_text a", "--num_virtual_tokens 8"],
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tuning, words):
     status, output, errors = tuning("--model_name_or_path", "m", *words.split(), has_command=False)
     assert (status, output) == (1, "")
     assert errors.startswith(f"error: {words.split()[0].replace('_', '-')} ")
-    assert "not data work" in errors or "for images" in errors
+    assert "not data work" in errors
 
 
 @pytest.mark.parametrize(("lora", "is_tied"), [([], False), (LORA, False), (LORA, True)])

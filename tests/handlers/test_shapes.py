@@ -214,7 +214,7 @@ def test_the_default_length_is_4096_or_the_tokenizers_limit(examples, gpt2):
         ([{"input_ids": [1, 2], "seq_lengths": [1]}], {}, "line 1: `seq_lengths` must be positive and sum"),
         ([{"messages": chat("a", "b"), "chosen": "a", "rejected": "b"}], {}, "preference data"),
         ([{"prompt": "a", "completion": "b", "label": label} for label in (True, False)], {}, "preference data"),
-        ([{"question": "q", "answer": "a", "image": "a.png"}], {}, "holds images"),
+        ([{"question": "q", "answer": "a", "image": "a.png"}], {}, "the model takes only text"),
     ],
 )
 def test_rows_that_fit_no_shape_are_refused(examples, rows, keys, message):

@@ -57,7 +57,7 @@ def test_the_block_and_its_keys_have_older_names(block):
             ONE + "  retain_columns: [a]\n  data_handlers:\n  - name: nope\n",
             r"line 5, datasets\[0\].data_handlers\[0\].name",
         ),
-        (ONE + "  data_handlers:\n  - name: prepare_multimodal_data_processor\n", "line 4, .*is for images"),
+        (ONE + "  data_handlers:\n  - name: prepare_multimodal_data_processor\n", "needs the argument 'fields_name'"),
         (
             ONE + "  shuffle: false\n  split: {train: 0.5}\ndataloader: {streaming: true}",
             "line 4, .*can't be split by position",

@@ -1,5 +1,6 @@
 """A conversation, in the one form that templates take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,8 @@ Span = tuple[int, int]
 
 # Templates disagree on the name, so a reply's reasoning stands under each.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Marks an image's place in a message's content. Unicode keeps this character out of all texts.
+IMAGE = "\ufdd0"
 
 
 @dataclass(slots=True)
@@ -17,9 +20,11 @@ class Conversation:
     messages: list[Message]
     variables: dict[str, Any] = field(default_factory=dict)
     """What else the template gets: `tools`, `documents` and the `chat_template_kwargs`."""
+    images: Sequence[Any] = ()
+    """As the row gives them, one for each IMAGE."""
 
     def with_messages(self, messages: list[Message]) -> "Conversation":
-        return Conversation(messages, self.variables)
+        return Conversation(messages, self.variables, self.images)
 
     @property
     def replies(self) -> list[int]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from tuning.chat.conversation import REASONING_KEYS, Conversation, Message, Span
+from tuning.chat.conversation import IMAGE, REASONING_KEYS, Conversation, Message, Span
 from tuning.chat.dialect import Dialect
 from tuning.chat.outline import Outline
 from tuning.chat.stand_ins import Skeleton, take_apart
@@ -30,6 +30,8 @@ class Masked:
     """The tokens at which its trained replies end."""
     unread: set[str]
     """Its `tools` or `documents`, if the template shows nothing of them."""
+    images: int
+    """How many of the conversation's it has."""
 
 
 class _Plan(NamedTuple):
@@ -58,8 +60,10 @@ class Masker:
         plans = _remembered(self._plans, (form, train_on), lambda: list(self._plan(conversation, train_on))[::-1])
         results = []
         for messages, outline, stencil, stops in plans:
-            text = self.render(conversation.with_messages(conversation.messages[:messages]))
-            results.append(Masked(text + outline.added, stencil.spans_in(text, texts), stops, outline.unread))
+            shown = conversation.messages[:messages]
+            text = self.render(conversation.with_messages(shown))
+            images = sum((one["content"] or "").count(IMAGE) for one in shown) if conversation.images else 0
+            results.append(Masked(text + outline.added, stencil.spans_in(text, texts), stops, outline.unread, images))
         return results
 
     def _untangled(self, conversation: Conversation) -> Conversation:

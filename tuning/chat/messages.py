@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from tuning.chat.conversation import REASONING_KEYS, Message
+from tuning.chat.conversation import IMAGE, REASONING_KEYS, Message
 from tuning.chat.tools import read_calls
 from tuning.chat.values import is_text, parsed, read_list, read_object
 from tuning.errors import TuningError, located, unknown
@@ -17,10 +17,12 @@ _ROLES = {
 _PLAIN_SPEAKERS = ("user", "assistant", "system", "human", "gpt")
 _PARTS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
     **{"reasoning": "reasoning", "thinking": "reasoning", "tool_call": "tool_call"},
 }
 _WEIGHTS = ("weight", "loss_weight")
-_READ = {"role", "from", "content", "value", "tool_calls", "function_call", "train", *_WEIGHTS, *REASONING_KEYS}
+_READ = {"role", "from", "content", "value", "images", "tool_calls", "function_call", "train"}
+_READ |= {*_WEIGHTS, *REASONING_KEYS}
 
 
 def holds_messages(value: object) -> bool:
@@ -88,7 +90,11 @@ def _message(given: Message, speaker: str) -> Message:
     role, parts = _ROLES[speaker], _parts(given, speaker)
     if role != "assistant" and (parts["reasoning"] or parts["tool_call"]):
         raise TuningError(f"only a reply can have reasoning or tool calls, and this message's role is {speaker!r}.")
+    if role == "assistant" and parts["image"]:
+        raise TuningError("a reply can't hold an image: the model writes only text.")
     message: Message = {"role": role, "content": "".join(parts["text"])}
+    if parts["image"]:
+        message["images"] = parts["image"]
     if parts["reasoning"]:
         message |= dict.fromkeys(REASONING_KEYS, "".join(parts["reasoning"]))
     if parts["tool_call"]:
@@ -97,37 +103,44 @@ def _message(given: Message, speaker: str) -> Message:
 
 
 def _parts(given: Message, speaker: str) -> dict[str, list[Any]]:
-    """A message's texts, reasoning and calls, wherever it holds them."""
+    """A message's texts, images, reasoning and calls, wherever it holds them."""
     reasoning = [_text(given[key]) for key in REASONING_KEYS if given.get(key)][:1]
     calls = [call for key in ("tool_calls", "function_call") if given.get(key) for call in read_calls(given[key])]
-    parts: dict[str, list[Any]] = {"text": [], "reasoning": reasoning, "tool_call": calls}
+    images = list(read_list(given.get("images", []), "images"))
+    parts = {"text": [IMAGE] * len(images), "image": images, "reasoning": reasoning, "tool_call": calls}
     content = given.get("content", given.get("value", given.get("refusal", "")))
     if speaker == "function_call":
         calls += read_calls(content)
-    elif _ROLES[speaker] == "tool" and not is_text(content) and not _is_text_parts(content):
+    elif _ROLES[speaker] == "tool" and not is_text(content) and not _is_parts(content):
         parts["text"].append(json.dumps(content, ensure_ascii=False, default=str))
     else:
         for part in content if isinstance(content, list) else [content]:
             kind, values = _part(part)
             parts[kind] += values
+            parts["text"] += [IMAGE] * (kind == "image")
     return parts
 
 
-def _is_text_parts(content: object) -> bool:
-    """Whether a tool's result is text in parts. With any other key, it is data that merely has a `type`."""
+def _is_parts(content: object) -> bool:
+    """Whether a tool's result is in parts. With any other key, it is data that merely has a `type`."""
     parts = content if isinstance(content, list) else []
-    return bool(parts) and all(
-        isinstance(p, dict) and len(p) == 2 and _PARTS.get(str(p.get("type"))) == "text" for p in parts
-    )
+    return bool(parts) and all(isinstance(part, dict) and _is_bare_part(part) for part in parts)
+
+
+def _is_bare_part(part: dict[str, Any]) -> bool:
+    kind = _PARTS.get(str(part.get("type")))
+    return (kind == "text" and len(part) == 2) or (kind == "image" and len(part) <= 2)
 
 
 def _part(value: object) -> tuple[str, list[Any]]:
     if not isinstance(value, dict):
         return "text", [_text(value)]
     part = read_object(value, "a part")
-    name = str(part.get("type", "text"))
+    name = str(part.get("type") or next((key for key in part if _PARTS.get(key) == "image"), "text"))
     if name not in _PARTS:
         raise TuningError(unknown("type of part", name, _PARTS))
+    if _PARTS[name] == "image":
+        return "image", [part]
     held = next((part[key] for key in ("text", "value", name) if key in part), part)
     return _PARTS[name], read_calls(held) if name == "tool_call" else [_text(held)]
 

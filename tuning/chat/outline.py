@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
 
-from tuning.chat.conversation import Conversation, Message, Span
+from tuning.chat.conversation import IMAGE, Conversation, Message, Span
 from tuning.chat.dialect import TAG, Dialect, first_token, pieces
 from tuning.chat.stand_ins import Mark, Slot, find_marks, stand_in
 from tuning.chat.template import unsuited
@@ -125,7 +125,8 @@ class Outline:
         results = messages[max(caller, len(opening)) : index] if index and messages[index - 1]["role"] == "tool" else []
         key = index if results else 0
         if key not in self._prompts:
-            self._prompts[key] = self._dialect.prompt_after(opening + results)
+            texts = [{**m, "content": stand_in(0)} if IMAGE in m["content"] else m for m in opening + results]
+            self._prompts[key] = self._dialect.prompt_after(texts)
         return self._prompts[key]
 
     def _end(self, index: int, after: int, upper: int) -> tuple[int, str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
-from tuning.chat.conversation import REASONING_KEYS, Conversation, Message
+from tuning.chat.conversation import IMAGE, REASONING_KEYS, Conversation, Message
 
 _STAND_IN = "x7f3a9c1e5b{}x"
 _ANY_STAND_IN = re.compile(_STAND_IN.format(r"(\d+)"))
@@ -61,7 +61,9 @@ class Skeleton:
 
     def _message(self, index: int, message: Message) -> Message:
         if message["role"] != "assistant":
-            return {**message, "content": self._replace(message["content"], Slot(index, "prompt"), even_blank=True)}
+            texts = message["content"].split(IMAGE) if self.conversation.images else [message["content"]]
+            pieces = [self._replace(text, Slot(index, "prompt"), even_blank=len(texts) == 1) for text in texts]
+            return {**message, "content": IMAGE.join(pieces)}
         reply = dict(message)
         if reasoning := message.get(REASONING_KEYS[0]):
             reply |= dict.fromkeys(REASONING_KEYS, self._replace(reasoning, Slot(index, "reasoning")))
@@ -111,7 +113,7 @@ def take_apart(conversation: Conversation) -> tuple[Hashable, list[str]]:
     frames, texts = list[Hashable](), []
     for message in messages[kept:]:
         text = message["content"]
-        if len(message) > 2 or not (core := text.strip()) or "think>" in text:
+        if len(message) > 2 or not (core := text.strip()) or "think>" in text or conversation.images:
             skeleton = Skeleton.of(conversation)
             return (repr(skeleton.conversation.messages), variables), skeleton.texts
         frames.append(message["role"] if core is text else (message["role"], text.replace(core, "x", 1)))

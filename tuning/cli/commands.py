@@ -2,15 +2,14 @@
 
 import gc
 import json
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from tuning.cli.flags import DataFlags, Model, Tokenizer, open_data, with_data_flags
-from tuning.cli.light import without_torch
+from tuning.cli.flags import DataFlags, Model, Tokenizer, with_data_flags
+from tuning.cli.loading import open_data
 from tuning.errors import TuningError, file_errors, printable
 from tuning.experimental import check_type
 from tuning.files import as_path
@@ -93,8 +92,7 @@ def _open_lightly(flags: DataFlags, tokenizer: str) -> "DataProcessor":
     gc.set_threshold(100_000)  # Imports and chunks make many objects, and few cycles.
     config = flags.config()
     # A handler might need a model.
-    with nullcontext() if any(dataset.data_handlers for dataset in config.datasets) else without_torch():
-        return open_data(config, tokenizer)
+    return open_data(config, tokenizer, needs_torch=any(dataset.data_handlers for dataset in config.datasets))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

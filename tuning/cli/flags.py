@@ -5,18 +5,15 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 from tuning.cli.fms import TRUTH, translated
-from tuning.errors import TuningError, described, unknown
+from tuning.errors import TuningError, unknown
 from tuning.handlers.registry import load_plugin
 from tuning.log import SPEAKS, log
 from tuning.spec.config import DataConfig
-
-if TYPE_CHECKING:
-    from tuning.processor import DataProcessor
 
 _SWITCHES = ("packing", "shuffle", "streaming", "deduplicate")
 # Given twice, in either spelling, the first would be dropped without a word.
@@ -68,6 +65,7 @@ class DataFlags:
     on_long_row: Annotated[str | None, Option(help="truncate, split, drop or error.")] = None
     dataset_text_field: Annotated[str | None, Option(help="Train this column as plain text.")] = None
     dataset_conversation_field: Annotated[str | None, Option(help="The column that holds the messages.")] = None
+    dataset_image_field: Annotated[str | None, Option(help="The column that holds the images.")] = None
     data_formatter_template: Annotated[str | None, Option(help="Jinja that makes plain text of a row.")] = None
     response_template: Annotated[str | None, Option(help="In plain text, train only what follows this.")] = None
     instruction_template: Annotated[str | None, Option(help="The marker at which such a reply ends.")] = None
@@ -124,6 +122,8 @@ class DataFlags:
                 "columns": None,
                 "data_handlers": [{"name": "apply_custom_jinja_template", "arguments": arguments}],
             }
+        if self.dataset_image_field:
+            keys["columns"] = (keys.get("columns") or {}) | {"images": self.dataset_image_field}
         return keys
 
 
@@ -147,18 +147,6 @@ def with_data_flags(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
-
-
-def open_data(config: DataConfig, model: str, **options: Any) -> "DataProcessor":
-    from transformers import AutoTokenizer
-
-    from tuning.processor import DataProcessor
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model, **options)
-    except Exception as error:
-        raise TuningError(f"can't load a tokenizer from {model!r}. Check --model. {described(error)}") from error
-    return DataProcessor(config, tokenizer)
 
 
 def normalized(arguments: list[str]) -> list[str]:

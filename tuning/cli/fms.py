@@ -86,8 +86,6 @@ def _in_our_words(flag: _Flag) -> list[str]:
             return ["--dtype", *(value.removeprefix("torch.") for value in values)]
         case "--add-special-tokens", [_, *_]:
             return [f"{flag.name}={token}" for token in flag.values]
-        case "--dataset-image-field", _:
-            raise TuningError("--dataset-image-field is for images, which aren't supported.")
     return [_RENAMED[flag.name], *flag.values] if flag.name in _RENAMED else flag.words
 
 

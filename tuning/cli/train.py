@@ -9,7 +9,7 @@ import torch
 from transformers import HfArgumentParser
 from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 
-from tuning.cli.flags import open_data
+from tuning.cli.loading import open_data
 from tuning.errors import TuningError, described, file_errors, unknown
 from tuning.spec.config import DataConfig
 from tuning.trainer.checkpoints import find_checkpoint
@@ -26,7 +26,7 @@ def run_training(
     if not model_args.use_peft and any(name.startswith("lora_") for name in given):
         raise TuningError("LoRA flags have no effect without --use-peft. Add it, or leave them out.")
     loading = {"revision": model_args.model_revision, "trust_remote_code": given.get("trust_remote_code", False)}
-    data = open_data(config, tokenizer or model, **loading | ({"revision": None} if tokenizer else {}))
+    data = open_data(config, tokenizer or model, True, **loading | ({"revision": None} if tokenizer else {}))
     args: SFTConfig = _build(SFTConfig, _defaults(given, "validation" in data.splits) | given)
     loading |= {"attn_implementation": model_args.attn_implementation, "dtype": model_args.dtype}
     args.model_init_kwargs = loading | dict(args.model_init_kwargs or {})

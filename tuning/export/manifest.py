@@ -17,7 +17,15 @@ from tuning.spec.settings import ProcessorConfig
 VERSION = 1
 
 # What a config that names an export takes from it.
-EXPORTED_SETTINGS = {"seed", "shuffle", "max_seq_length", "packing", "eos_token", "add_special_tokens"}
+EXPORTED_SETTINGS = {
+    "seed",
+    "shuffle",
+    "max_seq_length",
+    "packing",
+    "eos_token",
+    "add_special_tokens",
+    "image_processor_kwargs",
+}
 
 _READING_KEYS = {"data_paths", "name", "sampling", "shape"}
 
@@ -42,6 +50,7 @@ class Manifest(BaseModel, extra="allow"):
     chat_template: str | dict[str, str] | None
     eos_token: str | None
     add_special_tokens: list[str]
+    image_processor_kwargs: dict[str, Any]
     stop_tokens: list[str]
     """Those at which the examples teach a model to stop."""
     epochs: list[int]

@@ -78,6 +78,7 @@ def _write(
         chat_template=data.tokenizer.chat_template,
         eos_token=data.tokenizer.eos_token,
         add_special_tokens=data.settings.add_special_tokens,
+        image_processor_kwargs=data.settings.image_processor_kwargs,
         epochs=sizes["train"],
         shards=shards,
         **data.report(),
@@ -94,7 +95,7 @@ def _batches(sequence: ExampleSequence, epochs: int, sizes: list[int]) -> Iterat
 
 def _write_tokenizer(data: DataProcessor, folder: Path) -> None:
     try:
-        data.tokenizer.save_pretrained(folder)
+        data.processing_class.save_pretrained(folder)
     except Exception as error:  # Rust reports a full disk as a plain Exception.
         raise OSError(described(error)) from error
 

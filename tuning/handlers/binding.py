@@ -27,7 +27,6 @@ _OLD_HANDLERS = {
     "skip_large_text": "skip_samples_with_large_columns",
     "retain_columns": "select_columns",
 }
-_FOR_IMAGES = "prepare_multimodal_data_processor"
 _OLD_ARGUMENTS = {
     "template": "jinja_template",
     "max_allowed_length": "max_length",
@@ -82,8 +81,6 @@ def bind_steps(config: DataConfig, index: int) -> list[Step]:
 
 def _bind(entry: HandlerConfig, origin: Origin, keys: Keys) -> Step:
     with located(origin.place([*keys, "name"])):
-        if entry.name == _FOR_IMAGES:
-            raise TuningError(f"{entry.name} is for images, which aren't supported.")
         handler = find_handler(_OLD_HANDLERS.get(entry.name, entry.name))
     _, *parameters = inspect.signature(handler.function).parameters.values()
     supplied = [p.name for p in parameters if p.name == "tokenizer" or (p.name == "context" and handler.is_built_in)]

@@ -1,9 +1,11 @@
 """Built-in handlers that rearrange columns or drop rows."""
 
 from collections.abc import Sized
+from typing import Any, Literal
 
+from tuning.chat.messages import holds_messages
 from tuning.errors import TuningError
-from tuning.handlers.cells import cell, column, is_blank, text_cell
+from tuning.handlers.cells import cell, column, find_column, is_blank, text_cell
 from tuning.handlers.registry import handler
 from tuning.sources.chunk import Row
 
@@ -39,6 +41,22 @@ def skip_samples_with_large_columns(row: Row, *, column_name: str, max_allowed_l
     value = cell(row, column_name)
     length = len(value if isinstance(value, Sized) else "" if is_blank(value) else text_cell(row, column_name))
     return row if length <= max_allowed_length else None
+
+
+@handler
+def prepare_multimodal_data_processor(
+    row: Row,
+    *,
+    fields_name: dict[Literal["dataset_text_field", "dataset_image_field"], str],
+    processor_kwargs: dict[str, Any] | None = None,
+) -> Row:
+    """Gives the two columns their usual names. `spec.fms` has taken the `processor_kwargs` to where they act."""
+    names = {}
+    if images := find_column(row, fields_name.get("dataset_image_field", "")):
+        names[images] = "images"
+    if text := find_column(row, fields_name.get("dataset_text_field", "")):
+        names[text] = "messages" if holds_messages(row[text]) else "text"
+    return {name: value for name, value in row.items() if name not in names} | {names[old]: row[old] for old in names}
 
 
 def _names(names: list[str] | str) -> list[str]:

@@ -21,6 +21,9 @@ class Options:
     chat_template_kwargs: dict[str, Any]
     response_template: str | None
     instruction_template: str | None
+    reads_images: bool
+    """False if `shape` names one of text, which leaves a column of images out."""
+    allow_image_urls: bool
 
 
 @dataclass
@@ -40,6 +43,11 @@ class Context:
     """What conversations came with, and the chat template didn't show."""
     typed: set[str] = field(default_factory=set)
     """Control tokens that stand in the text of messages."""
+    row_number: int = 0
+    data_file: str = ""
+    """With `row_number`, of the row at hand."""
+    image_files: dict[tuple[int, str], tuple[str, str]] = field(default_factory=dict)
+    """From a row's number and a name in it to the file's place and digest."""
 
     def stop_ids(self) -> list[int]:
         """Where a reply may end. Tokenized rows don't say, so any control token will do."""
@@ -55,7 +63,7 @@ class Context:
     def truncate(self, example: Example, limit: int) -> Example:
         if len(example) <= limit:
             return example
-        kept = example.cut(0, limit)
+        kept = example.cut(0, 0 if example.has_images_past(limit) else limit)
         self.counts["trained_tokens_lost"] += example.trained_tokens - kept.trained_tokens
         if kept.trained_tokens:  # Otherwise it will be dropped, and counted as that.
             self.counts.update(examples_cut=1, tokens_cut=len(example) - limit)

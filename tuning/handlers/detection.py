@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tuning.errors import TuningError, listed
 from tuning.handlers.cells import RenderedText, column, find_column
-from tuning.handlers.shapes import FORMS, Form, Layout, with_usual_names
+from tuning.handlers.context import Options
+from tuning.handlers.fields import Fields
+from tuning.handlers.shapes import FORMS, IMAGE_ROLE, Form, Layout, with_usual_names
 from tuning.sources.chunk import Row
 from tuning.spec.choices import Shape
 
@@ -13,16 +16,20 @@ from tuning.spec.choices import Shape
 def choose_layout(rows: list[Row], shape: Shape | None, given: Mapping[str, str], filter_: str | None = None) -> Layout:
     """From a dataset's first rows, and its `shape`, `columns` and `filter` if it has them."""
     names = column_names(rows)
-    named = {role: column(names, name) for role, name in given.items()}
-    if not shape and not named:
+    named = {role: column(names, name) for role, name in given.items() if role != "images"}
+    images = {"images": column(names, given["images"])} if "images" in given else {}
+    reads_images, is_detected = shape in (None, "vision") or bool(images), shape in (None, "vision")
+    if is_detected and not named:
         _refuse_what_needs_a_decision(rows, names, filter_)
-    if not named and shape in (None, "text") and "input_ids" not in names:
+    if not named and (is_detected or shape == "text") and "input_ids" not in names:
         named = _rendered_text(rows)
-    if layout := _first_fit(shape, named, names) or (
-        len(names) == 1 and _first_fit(shape, {"text": names[0]} | named, names)
+    wanted = None if is_detected else shape
+    texts = [name for name in names if name not in with_usual_names(images, IMAGE_ROLE, names).values()]
+    if layout := _first_fit(wanted, named, names) or (
+        len(texts) == 1 and _first_fit(wanted, {"text": texts[0]} | named, names)
     ):
-        return layout
-    raise TuningError(_no_fit(shape, named, names))
+        return replace(layout, columns=layout.columns | images, reads_images=reads_images)
+    raise TuningError(_no_fit(wanted, named, names))
 
 
 def confirm_layout(layout: Layout, rows: list[Row], filter_: str | None) -> None:
@@ -35,6 +42,12 @@ def confirm_layout(layout: Layout, rows: list[Row], filter_: str | None) -> None
             f"rows with {listed(found.columns.values())} follow rows with only {listed(layout.columns.values())}. "
             "Make them two datasets, or set `shape` to ignore the other columns."
         )
+
+
+def chat_fields(row: Row, messages: str | None, options: Options) -> Fields:
+    """For a handler that reads a conversation, from the column that it is given or from a usual one."""
+    layout = choose_layout([row], "chat", {"messages": messages} if messages else {})
+    return replace(layout, reads_images=options.reads_images).fields(row)
 
 
 def is_chat(rows: list[Row]) -> bool:
@@ -72,10 +85,6 @@ def _refuse_what_needs_a_decision(rows: list[Row], names: list[str], filter_: st
     if chosen and find_column(names, "rejected") and not (filter_ and _has_replies(names)):
         columns = f"prompt: {prompt}, completion: {chosen}" if prompt else f"messages: {chosen}"
         raise TuningError(f"{preference} Say what to train, as in `columns: {{{columns}}}`.")
-    if (image := find_column(names, "image", "images")) and any(row.get(image) for row in rows):
-        raise TuningError(
-            f"the column {image!r} holds images, which aren't supported. To train the text alone, set `shape`."
-        )
 
 
 def _has_replies(names: list[str]) -> bool:

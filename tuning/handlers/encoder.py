@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from collections.abc import Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -12,17 +13,18 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import xxhash
 
-from tuning.chat.conversation import Conversation, Span
+from tuning.chat.conversation import IMAGE, Conversation, Span
 from tuning.chat.masking import Masker
 from tuning.chat.template import ChatTemplate
 from tuning.engines.checked import Engines, Usage
 from tuning.engines.reference import Reference
 from tuning.engines.tokens import Text, Tokens
 from tuning.errors import TuningError, Unskippable
-from tuning.examples import UNTRAINED, Example, Ints
+from tuning.examples import UNTRAINED, Example, Images, Ints
+from tuning.images.expander import Expander
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 
 @dataclass(slots=True)
@@ -36,6 +38,9 @@ class Document:
     """Unless the text ends in one. It is trained if the text's end is."""
     stops: Set[str] = frozenset()
     """The tokens in the text at which a model learns to stop."""
+    images: Images | None = None
+    covered: Sequence[Span] = ()
+    """The characters that stand for those. They are never trained."""
 
     def __post_init__(self) -> None:
         try:
@@ -50,20 +55,27 @@ class Document:
 
 # What a worker is told of the tokenizer, so that it needn't load it.
 _FACTS = (
-    *("engines", "date", "template_origin", "chat_template"),
+    *("engines", "date", "template_origin", "chat_template", "expander"),
     *("special_tokens", "control_ids", "vocabulary_size", "_bos", "_eos"),
 )
 
 
 class Encoder:
-    """The user's tokenizer and its chat template."""
+    """The user's tokenizer, its chat template, and the processor around them if there is one."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", date: datetime.date, template_origin: str) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerFast",
+        processor: "ProcessorMixin | None",
+        date: datetime.date,
+        template_origin: str,
+    ) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise TuningError(
                 f"expected a fast tokenizer, as AutoTokenizer loads it; found {type(tokenizer).__name__}."
             )
         self.engines = Engines(Reference(tokenizer))
+        self.expander = Expander(processor) if processor else None
         self.date = date
         self.template_origin = template_origin
         """Where the chat template is from, for messages."""
@@ -93,13 +105,40 @@ class Encoder:
 
     def _example(self, document: Document, tokens: Tokens) -> Example:
         ids, labels = tokens
-        spans = document.spans
+        spans, images = document.spans, document.images
+        if images:
+            covered = self.engines.reference([Text(document.text, document.covered)])[0].labels != UNTRAINED
+            labels, after_images = np.where(covered, UNTRAINED, labels), int(covered[::-1].argmax())
         if document.add_bos and self._bos and ids[:1].tolist() != self._bos:
             ids, labels = _joined(self._bos, ids), _joined(self._bos if spans is None else [UNTRAINED], labels)
+        if images:
+            images = images._replace(end=len(ids) - after_images)
         if document.add_eos and not document.text.rstrip().endswith(self.eos_token):
             trained = spans is None or any(end >= len(document.text) for _, end in spans)
             ids, labels = _joined(ids, self._eos), _joined(labels, self._eos if trained else [UNTRAINED])
-        return Example.single(ids, labels)
+        return Example(ids, labels, np.array([len(ids)]), images)
+
+    def required_expander(self) -> Expander:
+        if not self.expander:
+            raise Unskippable(
+                "the row has images, and the model takes only text. Use a vision model, and in Python pass its "
+                "processor instead of its tokenizer. To leave out a column of images, set `shape` to that of the text."
+            )
+        if not self.expander.token:
+            raise self.expander.unsupported()
+        return self.expander
+
+    @cached_property
+    def framed_image_token(self) -> str:
+        """With what the chat template writes around it, where that can be told."""
+        token, framed = (
+            self.required_expander().token,
+            Conversation([{"role": "user", "content": f"\1{IMAGE}\2"}], images=[None]),
+        )
+        with suppress(TuningError):
+            if token in (between := self.masker(framed).render(framed).partition("\1")[2].partition("\2")[0]):
+                return between
+        return token
 
     @cached_property
     def _bos(self) -> list[int]:
@@ -173,7 +212,8 @@ class Encoder:
         """Of all that could change an id."""
         tokenizer = self.tokenizer
         settings = [type(tokenizer).__name__, tokenizer.split_special_tokens, tokenizer.model_max_length]
-        parts = [settings, self.special_tokens, self.chat_template, self.date.isoformat()]
+        parts: list[object] = [settings, self.special_tokens, self.chat_template, self.date.isoformat()]
+        parts.append(self.expander and self.expander.processor.to_json_string())
         return xxhash.xxh3_128_hexdigest((self.engines.reference.definition + json.dumps(parts)).encode())
 
 

@@ -1,4 +1,4 @@
-"""What becomes of an example that is longer than `max_seq_length`. A cut never adds a token."""
+"""What becomes of an example that is longer than `max_seq_length`. A cut never adds a token, or cuts an image."""
 
 import itertools
 
@@ -14,9 +14,9 @@ def fit(example: Example, limit: int, policy: LongRowPolicy, context: Context) -
     match policy:
         case "truncate":
             return [context.truncate(example, limit)]
-        case "split":
+        case "split" if not example.has_images_past(limit - 1):
             return _split(example, limit)
-        case "drop":
+        case "drop" | "split":
             context.counts["trained_tokens_lost"] += example.trained_tokens
             return [example.cut(0, 0)]
         case "error":

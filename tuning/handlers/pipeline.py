@@ -79,6 +79,7 @@ def process(chunk: Chunk, recipe: Recipe, layout: Layout | None, fast: bool) -> 
 def _handled(chunk: Chunk, recipe: Recipe, context: Context) -> Iterator[_Handled]:
     for number, (place, raw) in enumerate(chunk.rows()):
         context.counts["rows"] += 1
+        context.row_number, context.data_file = number, place.file
         try:
             if isinstance(raw, BadRow):
                 raise TuningError(raw.reason)
@@ -143,6 +144,7 @@ def _read(
 ) -> Iterator[tuple[_Handled, Sequence[Document | Example]]]:
     read = layout.form.read
     for result in handled:
+        context.row_number, context.data_file = result.number, result.place.file
         try:
             yield result, [item for row in result.rows for item in read(layout.fields(row), context)]
         except TuningError as error:

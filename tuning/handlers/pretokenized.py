@@ -3,9 +3,12 @@
 import numpy as np
 
 from tuning.errors import TuningError
-from tuning.examples import UNTRAINED, Example, Ints
+from tuning.examples import PROCESSOR_TEXT, UNTRAINED, Example, Images, Ints
 from tuning.handlers.context import Context
+from tuning.handlers.encoder import Document
+from tuning.handlers.expansion import expanded
 from tuning.handlers.fields import Fields
+from tuning.handlers.placing import images_of
 
 
 class MarkedIds(list[int]):
@@ -29,9 +32,22 @@ def read_pretokenized(fields: Fields, context: Context) -> list[Example]:
         ids, labels = ids[attended], labels[attended]
     _check_vocabulary("input_ids", ids, context.encoder.vocabulary_size)
     _check_vocabulary("labels", labels[labels != UNTRAINED], context.encoder.vocabulary_size)
-    return [
-        Example(ids, labels, _lengths(fields, len(ids))) if "seq_lengths" in fields else Example.single(ids, labels)
-    ]
+    lengths = _lengths(fields, len(ids)) if "seq_lengths" in fields else np.array([len(ids)])
+    return [Example(ids, labels, lengths, _images(fields, ids, context))]
+
+
+def _images(fields: Fields, ids: Ints, context: Context) -> Images | None:
+    """As an export has them. Where they end isn't known, so no cut is safe."""
+    expander, images = context.encoder.expander, images_of(fields)
+    if images and PROCESSOR_TEXT in fields:
+        document = expanded(Document(fields.text(PROCESSOR_TEXT)), images, context)
+        return document.images and document.images._replace(end=len(ids))
+    if expander and ((images and fields.reads_images) or np.isin(ids, expander.token_ids).any()):
+        raise TuningError(
+            "the row has images or their tokens, but was tokenized without the model's processor. "
+            "Give its text or its messages instead, with no handler that tokenizes."
+        )
+    return None
 
 
 def _lengths(fields: Fields, total: int) -> Ints:

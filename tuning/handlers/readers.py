@@ -3,21 +3,23 @@
 import re
 from typing import Any
 
-from tuning.chat.conversation import Conversation, Message, Span
+from tuning.chat.conversation import IMAGE, Conversation, Message, Span
 from tuning.chat.messages import holds_messages
 from tuning.chat.tools import read_tools
 from tuning.chat.values import read_list, read_object
 from tuning.errors import TuningError, located
 from tuning.handlers.context import Context, Options
 from tuning.handlers.encoder import Document
+from tuning.handlers.expansion import expanded
 from tuning.handlers.fields import Fields
+from tuning.handlers.placing import placed_in_messages, placed_in_text
 
 # The layout of an instruction for a tokenizer that has no chat template.
 _PLAIN_HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
 
 
 def read_chat(fields: Fields, context: Context) -> list[Document]:
-    return _rendered(conversation_of(fields, fields.messages("messages"), context.options), context)
+    return _rendered(conversation_of(fields, fields.messages("messages"), context), context)
 
 
 def read_prompt_completion(fields: Fields, context: Context) -> list[Document]:
@@ -31,13 +33,18 @@ def read_prompt_completion(fields: Fields, context: Context) -> list[Document]:
             prompt, completion = completion[:2], completion[2:]
         if context.options.train_on != "all":
             prompt = [{**message, "train": False} for message in prompt]
-        return _rendered(conversation_of(fields, prompt + completion, context.options), context)
+        return _rendered(conversation_of(fields, prompt + completion, context), context)
     if "system" in fields or context.options.system_prompt:
         raise TuningError(
             "strings are joined with no template, so there is no `system` turn. "
             "To make a chat of them, name their columns as `user` and `assistant`."
         )
-    return [completed(fields.text("prompt"), fields.text("completion"), context.options)]
+    return [_joined(fields.text("prompt"), fields.text("completion"), fields, context)]
+
+
+def _joined(prompt: str, completion: str, fields: Fields, context: Context) -> Document:
+    prompt, images = placed_in_text(prompt, fields, context)
+    return expanded(completed(prompt, completion, context.options), images, context)
 
 
 def _as_messages(fields: Fields, role: str, speaker: str) -> list[Message]:
@@ -51,7 +58,7 @@ def read_instruction(fields: Fields, context: Context) -> list[Document]:
     messages = []
     for asked, answered in [*_history(fields), (request, fields.text("assistant"))]:
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-    conversation = conversation_of(fields, messages, context.options)
+    conversation = conversation_of(fields, messages, context)
     return _rendered(conversation, context) if context.encoder.chat_template else [_plain(conversation, context)]
 
 
@@ -64,12 +71,12 @@ def _history(fields: Fields) -> list[Any]:
 
 
 def read_input_output(fields: Fields, context: Context) -> list[Document]:
-    return [completed(*spaced(fields.text("prompt"), fields.text("completion")), context.options)]
+    return [_joined(*spaced(fields.text("prompt"), fields.text("completion")), fields, context)]
 
 
 def read_text(fields: Fields, context: Context) -> list[Document]:
-    text = fields.text("text")
-    return [Document(text, marked_spans(text, context.options))]
+    text, images = placed_in_text(fields.text("text"), fields, context)
+    return [expanded(Document(text, marked_spans(text, context.options)), images, context)]
 
 
 def marked_spans(text: str, options: Options) -> list[Span] | None:
@@ -97,8 +104,9 @@ def completed(prompt: str, completion: str, options: Options, *, add_eos: bool =
     return Document(text, None if options.train_on == "all" else [(len(prompt), len(text))], add_eos=add_eos)
 
 
-def conversation_of(fields: Fields, messages: list[Message], options: Options) -> Conversation:
+def conversation_of(fields: Fields, messages: list[Message], context: Context) -> Conversation:
     """With the row's other columns, which take precedence over the dataset's options."""
+    options = context.options
     system = fields.text("system") if "system" in fields else options.system_prompt
     if system and not any(message["role"] in ("system", "developer") for message in messages[:1]):
         messages = [{"role": "system", "content": system}, *messages]
@@ -109,7 +117,8 @@ def conversation_of(fields: Fields, messages: list[Message], options: Options) -
         variables["tools"] = tools
     if "documents" in fields and (documents := read_list(fields.value("documents"), "documents")):
         variables["documents"] = documents
-    return Conversation(messages, variables)
+    messages, images = placed_in_messages(messages, fields, context)
+    return Conversation(messages, variables, images)
 
 
 def _rendered(conversation: Conversation, context: Context) -> list[Document]:
@@ -117,7 +126,11 @@ def _rendered(conversation: Conversation, context: Context) -> list[Document]:
         renderings = context.encoder.masker(conversation).mask(conversation, context.options.train_on)
     context.unread.update(*(one.unread for one in renderings))
     _note_typed_controls(conversation, context)
-    return [Document(one.text, one.spans, add_bos=False, add_eos=False, stops=one.stops) for one in renderings]
+    add_bos = context.encoder.expander is not None  # As a processor does at inference, and a tokenizer doesn't.
+    return [
+        expanded(Document(one.text, one.spans, add_bos, False, one.stops), conversation.images[: one.images], context)
+        for one in renderings
+    ]
 
 
 def _plain(conversation: Conversation, context: Context) -> Document:
@@ -128,10 +141,11 @@ def _plain(conversation: Conversation, context: Context) -> Document:
     for index, message in enumerate(conversation.messages):
         text += "\n\n" * bool(text) + _PLAIN_HEADINGS[message["role"]]
         start, text = len(text), text + message["content"]
+        text = text.replace(IMAGE, context.encoder.required_expander().token) if conversation.images else text
         if message["role"] == "assistant":
             text = text.removesuffix(eos) + eos
         spans += [(start, len(text))] * (index in trained)
-    return Document(text, None if context.options.train_on == "all" else spans)
+    return expanded(Document(text, None if context.options.train_on == "all" else spans), conversation.images, context)
 
 
 def _note_typed_controls(conversation: Conversation, context: Context) -> None:

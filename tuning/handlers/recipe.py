@@ -41,20 +41,24 @@ class Recipe:
 
     def layout_of(self, rows: list[Row], earlier: Layout | None) -> Layout:
         """`rows` have been through the steps."""
-        if earlier and not self.shape and not (self.columns or (self.text_field and earlier.given)):
+        names_text = bool(self.columns.keys() - {"images"})
+        if earlier and self.shape in (None, "vision") and not (names_text or (self.text_field and earlier.given)):
             confirm_layout(earlier, rows, self.filter)
-        layout = earlier or choose_layout(rows, self.shape, self.columns or self._text_column(rows), self.filter)
+        columns = self.columns if earlier or names_text else self.columns | self._text_column(rows)
+        layout = earlier or choose_layout(rows, self.shape, columns, self.filter)
         self._refuse_idle_options(layout.form.shape)
         return layout
 
     def _text_column(self, rows: list[Row]) -> dict[str, str]:
         """For chats, fms-hf-tuning's users name the column that it would render them into."""
-        if not self.text_field or self.shape not in (None, "text"):
+        if not self.text_field or self.shape not in (None, "text", "vision"):
             return {}
         names = column_names(rows)
         name = find_column(names, self.text_field)
-        is_rendered = is_chat(rows) and (not name or holds_messages(rows[0].get(name)))
-        return {} if "input_ids" in names or is_rendered else {"text": self.text_field}
+        has_messages = bool(name and holds_messages(rows[0].get(name)))
+        if "input_ids" in names or (is_chat(rows) and (not name or has_messages)):
+            return {}
+        return {"messages" if has_messages and isinstance(rows[0].get(name or ""), list) else "text": self.text_field}
 
     def _refuse_idle_options(self, shape: Shape) -> None:
         """After a handler that tokenizes, or applies the tokenizer's template, there is no telling."""

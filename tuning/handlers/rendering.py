@@ -10,7 +10,7 @@ from tuning.chat.conversation import Conversation
 from tuning.errors import TuningError
 from tuning.handlers.cells import RenderedText, column, text_cell
 from tuning.handlers.context import Context
-from tuning.handlers.detection import choose_layout
+from tuning.handlers.detection import chat_fields
 from tuning.handlers.expressions import compiled
 from tuning.handlers.readers import conversation_of
 from tuning.handlers.registry import handler
@@ -48,11 +48,11 @@ def apply_tokenizer_chat_template(
     if conversation_column_name is None and _READS_THE_ROW.search(template.source):
         text = template.render_with({**context.options.chat_template_kwargs, "messages": row})
     else:
-        named = {"messages": conversation_column_name} if conversation_column_name else {}
-        fields = choose_layout([row], "chat", named).fields(row)
-        conversation = conversation_of(fields, fields.messages("messages"), context.options)
+        fields = chat_fields(row, conversation_column_name, context.options)
+        conversation = conversation_of(fields, fields.messages("messages"), context)
         masker = context.encoder.masker(conversation)
         text = masker.render(conversation)
+        row = {**row, fields.columns.get("images", "images"): conversation.images} if conversation.images else row
         with suppress(TuningError):  # This text is trained whether or not its replies can be found.
             context.stops.update(*(masked.stops for masked in masker.mask(conversation, "assistant")))
     return {**row, formatted_text_column_name: RenderedText(text)}

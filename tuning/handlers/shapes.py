@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from tuning.examples import Example
+from tuning.examples import IMAGES, PROCESSOR_TEXT, Example
 from tuning.handlers import readers
 from tuning.handlers.cells import find_column, is_blank
 from tuning.handlers.context import Context
@@ -35,6 +35,8 @@ def _named(*roles: str) -> Roles:
 
 TOKEN_COLUMNS = ("labels", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths")
 _CHAT_EXTRAS = _named("system", "tools", "documents", "chat_template_kwargs")
+IMAGE_ROLE: Roles = {"images": ("images", "image")}
+"""Any form may have it. With images, a dataset's shape is called `vision`."""
 
 # The first that fits wins.
 FORMS = (
@@ -43,7 +45,7 @@ FORMS = (
         read_pretokenized,
         "what its labels or masks say, else every token",
         _named("input_ids"),
-        _named(*TOKEN_COLUMNS),
+        _named(*TOKEN_COLUMNS, PROCESSOR_TEXT, IMAGES),
     ),
     Form(
         "chat",
@@ -88,6 +90,8 @@ class Layout:
     columns: dict[str, str]
     given: list[str] = field(default_factory=list)
     """The roles that the user named. Another may have one of its usual names in one file, and another in the next."""
+    reads_images: bool = True
+    """False if `shape` names one of text, which leaves a column of images out."""
 
     @property
     def form(self) -> Form:
@@ -97,9 +101,9 @@ class Layout:
         """An optional column may first appear in any row. Where it is null or blank, it is absent."""
         columns = self._columns_among(tuple(row))
         if len(columns) == len(required := self.form.required):
-            return Fields(row, columns)
+            return Fields(row, columns, self.reads_images)
         present = {role: name for role, name in columns.items() if role in required or not is_blank(row.get(name))}
-        return Fields(row, present)
+        return Fields(row, present, self.reads_images)
 
     @cached_property
     def _columns_among(self) -> Callable[[tuple[str, ...]], dict[str, str]]:
@@ -107,7 +111,7 @@ class Layout:
         return lru_cache(maxsize=16)(self.all_columns)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Layout, (self.form_index, self.columns, self.given)
+        return Layout, (self.form_index, self.columns, self.given, self.reads_images)
 
     def all_columns(self, names: Iterable[str]) -> dict[str, str]:
         usual = {role: others for role, others in self.form.required.items() if role not in self.given}
@@ -116,7 +120,7 @@ class Layout:
             role: find_column(names, name) or find_column(free, *usual.get(role, ())) or name
             for role, name in self.columns.items()
         }
-        return with_usual_names(named, self.form.optional, names)
+        return with_usual_names(named, {**(IMAGE_ROLE if self.reads_images else {}), **self.form.optional}, names)
 
 
 def with_usual_names(named: Mapping[str, str], roles: Roles, names: Iterable[str]) -> dict[str, str]:

@@ -4,9 +4,10 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
+from tuning.examples import IMAGES, PROCESSOR_TEXT, Example
 from tuning.handlers.cells import text_cell
 from tuning.handlers.context import Context
-from tuning.handlers.detection import choose_layout
+from tuning.handlers.detection import chat_fields
 from tuning.handlers.encoder import Document
 from tuning.handlers.pretokenized import MarkedIds
 from tuning.handlers.readers import completed, marked_spans, read_chat, spaced
@@ -49,7 +50,7 @@ def tokenize_and_apply_input_masking(
 def tokenize_and_apply_chat_template_with_masking(
     row: Row, *, context: Context, conversation_column: str = "messages", max_seq_length: PositiveInt | None = None
 ) -> list[Row]:
-    fields = choose_layout([row], "chat", {"messages": conversation_column}).fields(row)
+    fields = chat_fields(row, conversation_column, context.options)
     return _tokenized(row, read_chat(fields, context), context, max_seq_length)
 
 
@@ -59,7 +60,10 @@ def _tokenized(
     # Any labels or masks that the row had were not made for these ids.
     others = {name: value for name, value in row.items() if name.casefold() not in TOKEN_COLUMNS}
     examples = [context.truncate(example, limit or len(example)) for example in context.encode(documents)]
-    return [
-        {**others, "input_ids": MarkedIds(one) if is_marked else one.input_ids.tolist(), "labels": one.labels.tolist()}
-        for one in examples
-    ]
+    return [others | _columns(example, is_marked) for example in examples]
+
+
+def _columns(example: Example, is_marked: bool) -> Row:
+    images = {IMAGES: example.images.files, PROCESSOR_TEXT: example.images.text} if example.images else {}
+    ids = MarkedIds(example) if is_marked else example.input_ids.tolist()
+    return {"input_ids": ids, "labels": example.labels.tolist(), **images}

@@ -37,7 +37,8 @@ class Fingerprint(BaseModel):
         changes = [
             f"{key} was {old.get(key)} and is {new}" for key, new in self.settings.items() if old.get(key) != new
         ]
-        return changes + [f"the {key} differs" for key, new in self.encoding.items() if saved.encoding.get(key) != new]
+        keys = self.encoding | saved.encoding
+        return changes + [f"the {key} differs" for key in keys if saved.encoding.get(key) != self.encoding.get(key)]
 
     def matches(self, saved: list[Entry]) -> dict[int, int]:
         """From our datasets to the saved ones, by place. One that was renamed is known by its content."""

@@ -13,6 +13,8 @@ from tuning.processor import DataProcessor
 from tuning.report.table import from_here
 from tuning.store import Store
 
+_LONGEST_RUN = 8
+
 
 class Piece(NamedTuple):
     text: str
@@ -85,7 +87,14 @@ def _pieces(data: DataProcessor, document: Example) -> Iterator[Piece]:
     edges = [0, *(_shared_length(start, text) for start in starts), len(text)]
     for number, (start, end) in enumerate(itertools.pairwise(edges)):
         parts = enumerate(data.encoder.control_tokens.split(text[start:end]))
-        yield from (Piece(part, number % 2 == 1, at % 2 == 1) for at, part in parts if part)
+        yield from _folded(Piece(part, number % 2 == 1, at % 2 == 1) for at, part in parts if part)
+
+
+def _folded(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """An image may have one token a thousand times."""
+    for piece, run in itertools.groupby(pieces):
+        count = len(list(run))
+        yield from [piece._replace(text=f"{piece.text}\u00d7{count}")] if count > _LONGEST_RUN else [piece] * count
 
 
 def _shared_length(start: str, text: str) -> int:

@@ -30,6 +30,7 @@ def dataset_rows(report: Report, name: str) -> Iterator[tuple[str, str]]:
     if entry["lengths"]:
         share = entry["trained_tokens"] / entry["tokens"]
         yield "Tokens", f"{count(entry['tokens'])}, of which {count(entry['trained_tokens'])} trained ({share:.1%})"
+        yield from [("Images", count(entry["images"]))] * bool(entry["images"])
         yield "Lengths", ", ".join(f"{label} {length:,}" for label, length in entry["lengths"].items())
         yield from _epoch_rows(report, entry)
 

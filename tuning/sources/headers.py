@@ -23,7 +23,7 @@ USUAL_COLUMNS = frozenset(
     {"input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths", "text"}
     | {"messages", "conversations", "conversation", "system", "tools", "documents", "chat_template_kwargs"}
     | {"prompt", "completion", "instruction", "input", "context", "history", "output", "response"}
-    | {"question", "answer", "user", "assistant", "chosen", "rejected"}
+    | {"question", "answer", "user", "assistant", "chosen", "rejected", "image", "images", "processor_text"}
 )
 _PROSE = re.compile(r"^[#\d]|:$|\s\S+\s")
 _TITLE_ROWS = 20

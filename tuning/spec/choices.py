@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Shape = Literal["pretokenized", "chat", "prompt-completion", "instruction", "input-output", "text"]
+Shape = Literal["pretokenized", "vision", "chat", "prompt-completion", "instruction", "input-output", "text"]
 TrainOn = Literal["assistant", "last_assistant", "all"]
 LongRowPolicy = Literal["truncate", "split", "drop", "error"]
 BadRowPolicy = Literal["error", "skip"]

@@ -57,7 +57,9 @@ class DataConfig(Model):
         values = self.model_dump(exclude_unset=True)
         values["dataprocessor"] = values.get("dataprocessor", {}) | settings
         shared = dict.fromkeys(settings.keys() & DataSetConfig.model_fields.keys())
-        values["datasets"] = [dataset | shared | each_dataset for dataset in values.get("datasets", [])]
+        for dataset in values.get("datasets", []):
+            roles = each_dataset.get("columns") and dataset.get("columns", {}) | each_dataset["columns"]
+            dataset.update(shared | each_dataset | ({"columns": roles} if roles else {}))
         config = self._validated(values, Origin())  # A mistake here is not the file's.
         config._origin = self._origin
         return config

@@ -69,6 +69,7 @@ class Columns(Model):
     assistant: Column | None = None
     messages: Column | None = None
     tools: Column | None = None
+    images: Column | None = None
 
     @property
     def names(self) -> dict[str, str]:

@@ -12,6 +12,8 @@ from tuning.spec.model import mistake
 _BLOCKS = ("dataprocessor", "datapreprocessor", "dataloader")
 _COLUMN_KEYS = {"rename_columns": "column_mapping", "retain_columns": "column_names"}
 _SPLITTER = {"test_size": "validation", "train_size": "train", "seed": "seed", "shuffle": "shuffle"}
+_FOR_IMAGES = "prepare_multimodal_data_processor"
+_OF_THE_COLLATOR = ("padding", "padding_side", "return_tensors", "truncation", "max_length", "add_special_tokens")
 # That of `train_test_split`.
 _USUAL_TEST_SIZE = 0.25
 
@@ -32,7 +34,19 @@ def translated(given: Any, moves: Moves) -> Any:
             _dataset(dict(entry), ("datasets", index), moves) if isinstance(entry, Mapping) else entry
             for index, entry in enumerate(datasets)
         ]
+        _lift_processor_kwargs(values)
     return values
+
+
+def _lift_processor_kwargs(values: dict[str, Any]) -> None:
+    """fms-hf-tuning gives them to a handler. Ours hold for all datasets, since one batch may have rows of any."""
+    for dataset in values["datasets"]:
+        with suppress(AttributeError, TypeError, KeyError):
+            arguments = (entry["arguments"] for entry in dataset["data_handlers"] if entry["name"] == _FOR_IMAGES)
+            for given in (one.get("fn_kwargs", one).get("processor_kwargs") or {} for one in arguments):
+                if changes := {name: value for name, value in given.items() if name not in _OF_THE_COLLATOR}:
+                    block = values["dataprocessor"] = dict(values.get("dataprocessor") or {})
+                    block["image_processor_kwargs"] = changes | block.get("image_processor_kwargs", {})
 
 
 def _rename(values: dict[str, Any], old: str, new: str, within: Keys, moves: Moves) -> None:

@@ -1,7 +1,7 @@
 """The `dataprocessor` block."""
 
 import datetime
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -71,6 +71,10 @@ class ProcessorConfig(Model):
     """For each dataset of plain text that has none: train only what follows this marker."""
     instruction_template: str | None = Field(None, min_length=1)
     """The marker at which such a reply ends."""
+    image_processor_kwargs: dict[str, Any] = {}
+    """Settings of the model's image processor to change, such as `size`. They are saved with the model."""
+    allow_image_urls: bool = False
+    """Fetch the images that rows name by URL. Otherwise such a row is bad."""
     cache_dir: PathText | None = None
     """Where tokenized chunks are kept. By default `TUNING_CACHE`, else `tuning` in the user's cache folder."""
     num_proc: int | None = Field(None, ge=1)

@@ -21,6 +21,7 @@ class RunningTally:
         self._said: set[str] = set()
         tally.note(first)
         self._packed = packing or tally.has_packs
+        self._shape = tally.shape
         announce_layout(config.name, tally)
         self._warn(find_label_cautions(tally))
 
@@ -31,6 +32,10 @@ class RunningTally:
             raise TuningError(
                 f"dataset {self._config.name!r}: rows with `seq_lengths` follow rows without, so their documents would "
                 "see each other. Set `packing: true`."
+            )
+        if self._tally.shape != self._shape:
+            raise TuningError(
+                f"dataset {self._config.name!r}: rows with images follow rows without. Set `shape: vision`."
             )
 
     def count_beside(self, chunks: list[Stored], count: int) -> None:

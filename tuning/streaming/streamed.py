@@ -71,7 +71,7 @@ class Streamed:
         keys = [
             own,
             [step.handler.source for step in recipe.steps],
-            asdict(recipe.options),
+            asdict(replace(recipe.options, reads_images=True, allow_image_urls=False)),
             recipe.text_field,
             recipe.benchmark and recipe.benchmark.digest,
             recipe.on_long_row,

@@ -1,13 +1,15 @@
-"""Find the checkpoint to resume from. A run that was killed may have left its newest one half written."""
+"""Checkpoints that can be resumed from. A run that was killed may have left its newest one half written."""
 
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.trainer import TRAINER_STATE_NAME
 
 from tuning.errors import TuningError, described
@@ -43,6 +45,21 @@ def fitting(checkpoint: str | None) -> Iterator[None]:
         raise TuningError(
             f"can't load {checkpoint}. Resume with the model and the LoRA settings that saved it. {described(error)}"
         ) from error
+
+
+@contextmanager
+def under_own_names(model: Any) -> Iterator[None]:
+    """Around the saving of a checkpoint.
+
+    transformers saves some models, such as LLaVA and Mixtral, with the names that their weights once had. The trainer
+    doesn't translate those back, and would resume with the weights that it started with.
+    """
+    if isinstance(model, PreTrainedModel):
+        model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        vars(model).pop("save_pretrained", None)
 
 
 def _trainer_state(checkpoint: Path) -> dict[str, Any] | None:

@@ -14,12 +14,13 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import GENERATION_CONFIG_NAME
 from trl import SFTConfig, SFTTrainer
 
+from tuning.collator import Collator, VisionCollator
 from tuning.errors import TuningError, located
-from tuning.examples import UNTRAINED
+from tuning.examples import IMAGES, UNTRAINED
 from tuning.log import log
 from tuning.processor import DataProcessor
 from tuning.trainer.batches import Batches
-from tuning.trainer.checkpoints import checkpoints, find_checkpoint, fitting
+from tuning.trainer.checkpoints import checkpoints, find_checkpoint, fitting, under_own_names
 from tuning.trainer.embeddings import with_added_tokens
 from tuning.trainer.epochs import DataEpochs
 from tuning.trainer.feed import Feed, needs_max_steps
@@ -45,7 +46,8 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
         self._feed: Feed | None = None
         self._eval_sums = LossSums()
         # SFTTrainer insists on datasets, though it is never asked to read them.
-        self._placeholder = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+        columns = ["input_ids", "labels", *[IMAGES] * data.has_images]  # By `images` it knows what to check.
+        self._placeholder = Dataset.from_dict({name: [[0]] for name in columns})
         args = _without_data_options(args, packing=data.packed and keywords.get("data_collator") is None)
         model = with_added_tokens(model, args, data, keywords)
         super().__init__(
@@ -54,11 +56,14 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             train_dataset=self._placeholder,
             eval_dataset=self._placeholder,
             **{
-                "processing_class": data.tokenizer,
+                "processing_class": data.processing_class,
                 **keywords,
                 "callbacks": [DataEpochs(lambda: self._current_feed.progress), *(keywords.get("callbacks") or [])],
             },
         )
+        if data.has_images and keywords.get("data_collator") is None:  # TRL's takes messages, and no labels.
+            text = Collator(data.pad_token_id, pad_to_multiple_of=args.pad_to_multiple_of)
+            self.data_collator = VisionCollator(text, data.processing_class)
         check_setup(self, data, own_collator=keywords.get("data_collator") is not None)
         if data.is_plugged and _evaluates(args):
             self.get_eval_dataloader()  # One that can't validate says so before training.
@@ -152,7 +157,8 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             "metrics": dict(self._metrics["train"]),
             "num_tokens": self._total_train_tokens,
         }
-        super()._save_checkpoint(model, trial)
+        with under_own_names(self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
+            super()._save_checkpoint(model, trial)
         del self.state.stateful_callbacks[STATE_KEY]  # It is true of this step only.
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -162,6 +168,11 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         with fitting(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        if unplaced := load_result.unexpected_keys:
+            raise ValueError(f"the model has no place for {len(unplaced)} of its weights, such as {unplaced[0]}")
+        super()._issue_warnings_after_load(load_result)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         with fitting(checkpoint):

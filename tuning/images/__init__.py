@@ -1,0 +1,1 @@
+"""Images. They travel as the files that they are, and become pixels only when a batch is built."""
