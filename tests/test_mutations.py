@@ -15,7 +15,8 @@ import yaml
 
 from tests.support import chat, write, write_jsonl
 from tuning import DataConfig, DataProcessor, TuningError
-from tuning.sequence import gather
+from tuning.catalog.sequence import gather
+from tuning.processor import catalog_of
 
 ROUNDS = int(os.environ.get("TUNING_MUTATIONS", 120))
 TEMPLATE = (
@@ -116,7 +117,7 @@ def whole(name):
 def works(make):
     """False if it is refused."""
     try:
-        sequence = make().sequence("train")
+        sequence = catalog_of(make()).sequence("train")
         return all(map(len, map(gather, itertools.islice(sequence.mix.draws(sequence.mix.start(), 1), 20))))
     except TuningError as error:
         str(error).encode()  # It can be printed.

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import exported, flat, numbered, sums, write, write_jsonl
 from tuning import TuningError, handler
-from tuning.cache import Cache
+from tuning.cache.folder import Cache
 from tuning.handlers.registry import load_plugin
 
 OFFSET = 0
@@ -155,7 +155,7 @@ datasets = [{"data_paths": ["a.jsonl"], "data_handlers": [{"name": "slow"}]}]
 config = DataConfig(dataprocessor={"num_proc": 2}, datasets=datasets)
 data = DataProcessor(config, PreTrainedTokenizerFast.from_pretrained("."))
 try:
-    print(data.opened[0].tally.rows["train"])
+    print(catalog_of(data).opened[0].tally.rows["train"])
 except KeyboardInterrupt:
     sys.exit(130)
 """
@@ -197,7 +197,7 @@ def test_a_program_ends_without_waiting_for_the_workers_of_its_stream(counting):
     streamed = SCRIPT[: SCRIPT.index("try:")].replace('"num_proc": 2', '"streaming": True, "shuffle": False')
     streamed += """
 tuning.streaming.windows.WINDOW_CHUNKS = 5
-mix = data.sequence("train").mix
+mix = catalog_of(data).sequence("train").mix
 mix.draw(mix.start())
 while not Path("held").exists():
     time.sleep(0.05)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import numbered, numbers, write, write_jsonl
 from tuning import DataConfig, DataProcessor, TuningError
+from tuning.processor import catalog_of
 
 ONE = "datasets:\n- data_paths: [a.jsonl]\n"
 ALL = list(range(1000, 1020))
@@ -22,7 +23,10 @@ def sides(counting):
 
     def make(text):
         data = DataProcessor(config(text), counting)
-        return [sorted(numbers(data.dataset(side))) if side in data.splits else [] for side in ("train", "validation")]
+        return [
+            sorted(numbers(data.dataset(side))) if side in catalog_of(data).splits else []
+            for side in ("train", "validation")
+        ]
 
     return make
 
@@ -57,7 +61,10 @@ def test_the_block_and_its_keys_have_older_names(block):
             ONE + "  retain_columns: [a]\n  data_handlers:\n  - name: nope\n",
             r"line 5, datasets\[0\].data_handlers\[0\].name",
         ),
-        (ONE + "  data_handlers:\n  - name: prepare_multimodal_data_processor\n", "needs the argument 'fields_name'"),
+        (
+            ONE + "  data_handlers:\n  - name: prepare_multimodal_data_processor\n",
+            "line 4, .*needs the argument 'fields_name'",
+        ),
         (
             ONE + "  shuffle: false\n  split: {train: 0.5}\ndataloader: {streaming: true}",
             "line 4, .*can't be split by position",
@@ -116,7 +123,7 @@ def test_columns_are_renamed_and_retained_before_the_handlers(counting):
     keys = "  data_handlers: [{name: tokenize, arguments: {text_column_name: new}}]\n"
     data = DataProcessor(config(f"{ONE}{keys}  retain_columns: [new]\n  rename_columns: {{old: new}}"), counting)
     assert list(data.dataset()["input_ids"]) == [[5, 5]]
-    assert list(data.opened[0].tally.column_names) == ["new", "input_ids", "labels"]
+    assert list(catalog_of(data).opened[0].tally.column_names) == ["new", "input_ids", "labels"]
 
 
 CARD = "---\nconfigs:\n- config_name: default\n  data_files: [{split: train, path: train.jsonl}%s]\n---\n"

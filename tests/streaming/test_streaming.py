@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import flat, join_streams, numbered, numbers, sums, take, write, write_jsonl
 from tuning import DataConfig, DataProcessor, TuningError, handler
-from tuning.cache import Cache
+from tuning.cache.folder import Cache
 from tuning.export.write import write_export
 from tuning.handlers.registry import load_plugin
 

@@ -59,10 +59,7 @@ def inspect(
     flags: DataFlags,
     tokenizer: Tokenizer = None,
     batch_size: Annotated[
-        int | None,
-        Option(
-            "--batch-size", "--global-batch-size", min=1, help="Per device, times ranks, times accumulation. Default 8."
-        ),
+        int | None, Option(min=1, help="Per device, times ranks, times accumulation. Default 8.")
     ] = None,
     step: Annotated[int | None, Option(min=1, help="Show the examples of this training step.")] = None,
     examples: Annotated[int, Option(min=0, help="Otherwise, how many to show of each dataset.")] = 1,
@@ -73,13 +70,18 @@ def inspect(
     if step and as_json and not html:
         raise TuningError("--json holds no examples, so --step has no effect on it. Leave one out.")
     data, size = _open_lightly(flags, tokenizer or model), batch_size or _USUAL_BATCH_SIZE
+    from tuning.processor import examples_of
     from tuning.report.examples import examples_of_step, first_examples
     from tuning.report.page import write_page
     from tuning.report.plan import with_steps
     from tuning.report.terminal import print_report
 
-    report = data.report()
-    shown = examples_of_step(data, step, size) if step else first_examples(data, examples if html or not as_json else 0)
+    report, catalog = data.report(), examples_of(data)
+    shown = (
+        examples_of_step(catalog, step, size)
+        if step
+        else first_examples(catalog, examples if html or not as_json else 0)
+    )
     if html:
         write_page(as_path(html), with_steps(report, size), shown)
     if as_json:
@@ -163,7 +165,7 @@ def cache(
     cache_dir: Annotated[str | None, Option(help="The cache, if not the default one.")] = None,
 ) -> None:
     """Show the cache's folder and size, or clear it."""
-    from tuning.cache import Cache
+    from tuning.cache.folder import Cache
 
     found = Cache.at(cache_dir)
     with file_errors(f"use the cache in {found.folder}"):

@@ -11,7 +11,7 @@ from typer import Option
 
 from tuning.cli.fms import TRUTH, translated
 from tuning.errors import TuningError, unknown
-from tuning.handlers.registry import load_plugin
+from tuning.handlers.registry import find_handler, load_plugin
 from tuning.log import SPEAKS, log
 from tuning.spec.config import DataConfig
 
@@ -110,7 +110,7 @@ class DataFlags:
                 raise TuningError("--validation-data-path is for one dataset. Give these their own `validation_paths`.")
             keys["validation_paths"] = [self.validation_data_path]
         steps = [step.name for dataset in config.datasets for step in dataset.data_handlers]
-        if self.dataset_conversation_field and any("chat_template" in name for name in steps):
+        if self.dataset_conversation_field and any(find_handler(name).traits.reads_chats for name in steps):
             log.warning("--dataset-conversation-field has no effect, since the config's handlers name the messages")
         elif self.dataset_conversation_field:
             keys["columns"] = {"messages": self.dataset_conversation_field}

@@ -11,6 +11,7 @@ from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 
 from tuning.cli.loading import open_data
 from tuning.errors import TuningError, described, file_errors, unknown
+from tuning.processor import catalog_of
 from tuning.spec.config import DataConfig
 from tuning.trainer.checkpoints import find_checkpoint
 from tuning.trainer.sft import StatefulSFTTrainer
@@ -27,7 +28,7 @@ def run_training(
         raise TuningError("LoRA flags have no effect without --use-peft. Add it, or leave them out.")
     loading = {"revision": model_args.model_revision, "trust_remote_code": given.get("trust_remote_code", False)}
     data = open_data(config, tokenizer or model, True, **loading | ({"revision": None} if tokenizer else {}))
-    args: SFTConfig = _build(SFTConfig, _defaults(given, "validation" in data.splits) | given)
+    args: SFTConfig = _build(SFTConfig, _defaults(given, "validation" in catalog_of(data).splits) | given)
     loading |= {"attn_implementation": model_args.attn_implementation, "dtype": model_args.dtype}
     args.model_init_kwargs = loading | dict(args.model_init_kwargs or {})
     checkpoint = _checkpoint(args.resume_from_checkpoint, Path(args.output_dir))
@@ -41,6 +42,10 @@ def run_training(
         raise TuningError(f"can't set up {model!r} for training: {described(error)}") from error
     try:
         trainer.train(checkpoint)
+    except KeyError as error:
+        if "metric_for_best_model" not in str(error):
+            raise
+        raise TuningError(str(error.args[0])) from error
     except (ValueError, ImportError, IndexError) as error:
         if trainer.state.epoch:  # Once it is under way, the flags aren't at fault, and the traceback is needed.
             raise

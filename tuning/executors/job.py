@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from tuning.cache import Cache
+from tuning.cache.folder import Cache
+from tuning.cache.stored import to_batch
 from tuning.handlers.pipeline import process
 from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
 from tuning.log import log
 from tuning.sources.chunk import Chunk
-from tuning.stored import to_batch
 
 
 class Outcome(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from tuning.cache import code_versions
+from tuning.cache.folder import code_versions
 from tuning.errors import described
 from tuning.executors import by_value
 from tuning.executors.job import Executor, Job, Outcome, Pending

@@ -27,6 +27,9 @@ EXPORTED_SETTINGS = {
     "image_processor_kwargs",
 }
 
+# The column in which an export's examples name their dataset.
+ORIGIN = "dataset"
+
 _READING_KEYS = {"data_paths", "name", "sampling", "shape"}
 
 

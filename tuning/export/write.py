@@ -7,6 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from tuning.catalog.datasets import Catalog
+from tuning.catalog.sequence import ExampleSequence
 from tuning.errors import TuningError, described, file_errors
 from tuning.export.manifest import VERSION, Manifest, Shard, holds_manifest
 from tuning.export.shards import write_even_shards, write_shards
@@ -14,23 +16,24 @@ from tuning.export.staging import Stage, staged
 from tuning.export.swap import DROPPED, FOLDERS, MANIFEST, PARTS, REJECTS, repair
 from tuning.files import as_path, identity, is_remote, kind_of
 from tuning.log import log
-from tuning.processor import DataProcessor
-from tuning.rejects import Listing
-from tuning.sequence import ExampleSequence
+from tuning.processor import DataProcessor, examples_of
+from tuning.report.plan import make_report
+from tuning.tally.listing import Listing
 
 
 def write_export(
     data: DataProcessor, folder: Path, epochs: int, files: Mapping[str, int | None] | None = None
 ) -> Manifest:
     """`files` may say how many a split is to have."""
+    catalog = examples_of(data)
     with file_errors(f"write the export to {folder}", "Make room, or choose another --output-dir."):
         if not is_remote(folder):
             repair(folder, tidy=True)
         _refuse_to_replace_others(folder)
-        _refuse_to_write_among_data(folder, data)
-        sequences = {split: data.sequence(split) for split in data.splits}
+        _refuse_to_write_among_data(folder, catalog)
+        sequences = {split: catalog.sequence(split) for split in catalog.splits}
         with staged(folder) as stage:
-            manifest = _write(data, sequences, stage, epochs, files or {})
+            manifest = _write(catalog, sequences, stage, epochs, files or {})
             (stage.folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n", encoding="utf-8")
     return manifest
 
@@ -41,16 +44,16 @@ def _refuse_to_replace_others(folder: Path) -> None:
             raise TuningError(f"{folder / name} is no part of a whole export. Move it, or choose another --output-dir.")
 
 
-def _refuse_to_write_among_data(folder: Path, data: DataProcessor) -> None:
+def _refuse_to_write_among_data(folder: Path, catalog: Catalog) -> None:
     """The next run would take the export for the data."""
-    for dataset in data.config.datasets:
+    for dataset in catalog.config.datasets:
         for path in map(as_path, dataset.data_paths + dataset.validation_paths):
             if Path(identity(folder)).is_relative_to(identity(path)):
                 raise TuningError(f"{folder} is within the data at {path}. Choose an --output-dir outside it.")
 
 
 def _write(
-    data: DataProcessor,
+    catalog: Catalog,
     sequences: dict[str, ExampleSequence],
     stage: Stage,
     epochs: int,
@@ -68,20 +71,20 @@ def _write(
             shards[split] = list(write_even_shards(batches, stage, FOLDERS[split], examples, min(count, examples)))
         else:
             shards[split] = list(write_shards(batches, stage, FOLDERS[split]))
-    _write_tokenizer(data, stage.folder / "tokenizer")
-    _write_listings({one.config.name: one.tally.rejects for one in data.opened}, stage.folder / REJECTS)
-    _write_listings({one.config.name: one.tally.matches for one in data.opened}, stage.folder / DROPPED)
+    _write_tokenizer(catalog, stage.folder / "tokenizer")
+    _write_listings({one.config.name: one.tally.rejects for one in catalog.opened}, stage.folder / REJECTS)
+    _write_listings({one.config.name: one.tally.matches for one in catalog.opened}, stage.folder / DROPPED)
     return Manifest(
         format="tuning-export",
         version=VERSION,
-        vocabulary=data.encoder.vocabulary_digest,
-        chat_template=data.tokenizer.chat_template,
-        eos_token=data.tokenizer.eos_token,
-        add_special_tokens=data.settings.add_special_tokens,
-        image_processor_kwargs=data.settings.image_processor_kwargs,
+        vocabulary=catalog.encoder.vocabulary_digest,
+        chat_template=catalog.tokenizer.chat_template,
+        eos_token=catalog.tokenizer.eos_token,
+        add_special_tokens=catalog.settings.add_special_tokens,
+        image_processor_kwargs=catalog.settings.image_processor_kwargs,
         epochs=sizes["train"],
         shards=shards,
-        **data.report(),
+        **make_report(catalog),
     )
 
 
@@ -93,9 +96,9 @@ def _batches(sequence: ExampleSequence, epochs: int, sizes: list[int]) -> Iterat
         sizes.append(position.drawn - sum(sizes))
 
 
-def _write_tokenizer(data: DataProcessor, folder: Path) -> None:
+def _write_tokenizer(catalog: Catalog, folder: Path) -> None:
     try:
-        data.processing_class.save_pretrained(folder)
+        catalog.processing_class.save_pretrained(folder)
     except Exception as error:  # Rust reports a full disk as a plain Exception.
         raise OSError(described(error)) from error
 

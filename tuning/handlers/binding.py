@@ -7,26 +7,19 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from tuning.errors import TuningError, described, located, unknown
-from tuning.handlers.columns import duplicate_columns, skip_samples_with_large_columns
 from tuning.handlers.expressions import compiled
 from tuning.handlers.keyed import keep_if, write_column
-from tuning.handlers.registry import Handler, find_handler
+from tuning.handlers.registry import Handler, Traits, find_handler
 from tuning.handlers.steps import Step
 from tuning.log import log
 from tuning.spec.config import DataConfig
 from tuning.spec.dataset import HandlerConfig
-from tuning.spec.document import Keys, Origin
 from tuning.spec.model import explain
+from tuning.spec.yaml_file import Keys, Origin
 
 # What fms-hf-tuning hands to `Dataset.map`. None of it changes a result.
 _WITHOUT_EFFECT = {"batched", "batch_size", "num_proc", "desc"}
 # fms-hf-tuning's older spellings.
-_OLD_HANDLERS = {
-    "render_template": "apply_custom_jinja_template",
-    "apply_custom_data_formatting_template": "apply_custom_jinja_template",
-    "skip_large_text": "skip_samples_with_large_columns",
-    "retain_columns": "select_columns",
-}
 _OLD_ARGUMENTS = {
     "template": "jinja_template",
     "max_allowed_length": "max_length",
@@ -68,7 +61,17 @@ def bind_steps(config: DataConfig, index: int) -> list[Step]:
     if dataset.filter:
         with located(origin.place([*keys, "filter"])):
             compiled(dataset.filter, is_condition=True)
-        steps.insert(0, Step("filter", Handler(keep_if, ""), {"source": dataset.filter}, [], [], is_listed=False))
+        steps.insert(
+            0,
+            Step(
+                "filter",
+                Handler(keep_if, "", Traits(only_drops=True)),
+                {"source": dataset.filter},
+                [],
+                [],
+                is_listed=False,
+            ),
+        )
     for role, template in dataset.columns.templates.items():
         with located(origin.place([*keys, "columns", role, "template"])):
             compiled(template)
@@ -81,16 +84,16 @@ def bind_steps(config: DataConfig, index: int) -> list[Step]:
 
 def _bind(entry: HandlerConfig, origin: Origin, keys: Keys) -> Step:
     with located(origin.place([*keys, "name"])):
-        handler = find_handler(_OLD_HANDLERS.get(entry.name, entry.name))
+        handler = find_handler(entry.name)
     _, *parameters = inspect.signature(handler.function).parameters.values()
     supplied = [p.name for p in parameters if p.name == "tokenizer" or (p.name == "context" and handler.is_built_in)]
     own = [parameter for parameter in parameters if parameter.name not in supplied]
     block = _Given(entry.arguments, origin, [*keys, "arguments"])
     arguments, removed = _arguments(handler, own, block), _removed_columns(block)
     # fms-hf-tuning's configs say `all` even for these, where it would leave nothing to train.
-    if handler.function is skip_samples_with_large_columns and removed == "all":
+    if handler.traits.only_drops and removed == "all":
         removed = []
-    spared = (arguments["existing_column_name"],) if handler.function is duplicate_columns else ()
+    spared = (arguments[handler.traits.copies],) if handler.traits.copies else ()
     return Step(entry.name, handler, arguments, supplied, removed, spared)
 
 

@@ -6,11 +6,11 @@ from typing import Any, Literal
 from tuning.chat.messages import holds_messages
 from tuning.errors import TuningError
 from tuning.handlers.cells import cell, column, find_column, is_blank, text_cell
-from tuning.handlers.registry import handler
+from tuning.handlers.registry import built_in
 from tuning.sources.chunk import Row
 
 
-@handler
+@built_in()
 def rename_columns(row: Row, *, column_mapping: dict[str, str]) -> Row:
     mapping = {column(row, old): new for old, new in column_mapping.items()}
     result = {name: value for name, value in row.items() if name not in mapping}
@@ -20,30 +20,30 @@ def rename_columns(row: Row, *, column_mapping: dict[str, str]) -> Row:
     return result
 
 
-@handler
+@built_in()
 def select_columns(row: Row, *, column_names: list[str] | str) -> Row:
     return {name: cell(row, name) for name in _names(column_names)}
 
 
-@handler
+@built_in()
 def remove_columns(row: Row, *, column_names: list[str] | str) -> Row:
     removed = {column(row, name) for name in _names(column_names)}
     return {name: value for name, value in row.items() if name not in removed}
 
 
-@handler
+@built_in(copies="existing_column_name")
 def duplicate_columns(row: Row, *, existing_column_name: str, new_column_name: str) -> Row:
     return {**row, new_column_name: cell(row, existing_column_name)}
 
 
-@handler
+@built_in(only_drops=True)
 def skip_samples_with_large_columns(row: Row, *, column_name: str, max_allowed_length: int) -> Row | None:
     value = cell(row, column_name)
     length = len(value if isinstance(value, Sized) else "" if is_blank(value) else text_cell(row, column_name))
     return row if length <= max_allowed_length else None
 
 
-@handler
+@built_in()
 def prepare_multimodal_data_processor(
     row: Row,
     *,

@@ -171,5 +171,5 @@ def _own_texts(handled: _Handled, layout: Layout, recipe: Recipe) -> Iterator[st
     raw = handled.raw
     if layout.form.shape == "pretokenized" and find_column(raw, "input_ids"):
         return (recipe.encoder.words(layout.fields(row).ints("input_ids")) for row in handled.rows)
-    is_rewritten = any(step.name != "filter" for step in recipe.steps)
+    is_rewritten = not all(step.traits.only_drops for step in recipe.steps)
     return texts_in(raw if is_rewritten else [raw.get(name) for name in layout.fields(raw).columns.values()])

@@ -62,7 +62,7 @@ class Recipe:
 
     def _refuse_idle_options(self, shape: Shape) -> None:
         """After a handler that tokenizes, or applies the tokenizer's template, there is no telling."""
-        options, is_read = self.options, any("tokenize" in step.name and step.supplied for step in self.steps)
+        options, is_read = self.options, any(step.traits.reads_options for step in self.steps)
         idle = {
             "response_template": options.response_template and not self.shares_markers and shape != "text",
             "system_prompt": options.system_prompt and shape in ("text", "pretokenized", "input-output"),
@@ -73,5 +73,5 @@ class Recipe:
             raise TuningError(f"`{key}` has no effect on the shape {shape}. Remove it, or set `shape` or `columns`.")
 
     def reads_markers(self, layout: Layout) -> bool:
-        by_handler = any(step.name == "tokenize" for step in self.steps)
+        by_handler = any(step.traits.reads_markers for step in self.steps)
         return bool(self.options.response_template) and (layout.form.shape == "text" or by_handler)

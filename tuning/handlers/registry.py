@@ -22,6 +22,28 @@ from tuning.log import log
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BUILT_IN_MODULES = [f"tuning.handlers.{name}" for name in ("columns", "keyed", "rendering", "tokenizing")]
+# fms-hf-tuning's older spellings.
+_OLD_NAMES = {
+    "render_template": "apply_custom_jinja_template",
+    "apply_custom_data_formatting_template": "apply_custom_jinja_template",
+    "skip_large_text": "skip_samples_with_large_columns",
+    "retain_columns": "select_columns",
+}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the other stages need to know of a built-in handler."""
+
+    only_drops: bool = False
+    """It changes no row."""
+    copies: str = ""
+    """The argument that names the column that it copies."""
+    reads_options: bool = False
+    """Such as `train_on`, which the shape that follows it may not."""
+    reads_markers: bool = False
+    reads_chats: bool = False
+    writes_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +51,7 @@ class Handler:
     function: Callable[..., Any]
     digest: str
     """Of its code as it was when it was registered, which is the code that runs."""
+    traits: Traits = Traits()
 
     @property
     def source(self) -> str:
@@ -53,20 +76,29 @@ def handler(function: Function) -> Function:
     """
     if not inspect.isfunction(function) or not inspect.signature(function).parameters:
         raise TuningError(f"@handler takes a function whose first parameter is the row; found {function!r:.80}.")
-    new, name = Handler(function, code_digest(function)), function.__name__
-    if not new.is_built_in:
-        _load_built_ins()
-    if (old := _HANDLERS.get(name)) and old.function.__module__ != function.__module__:
+    _load_built_ins()
+    name = function.__name__
+    if (old := _HANDLERS.get(_OLD_NAMES.get(name, name))) and old.function.__module__ != function.__module__:
         if old.is_built_in:
             raise TuningError(f"{name!r} is a built-in handler. Give yours another name.")
         log.warning(f"the handler {name!r} of {function.__module__} replaces that of {old.function.__module__}")
-    _HANDLERS[name] = new
+    _HANDLERS[name] = Handler(function, code_digest(function))
     return function
+
+
+def built_in(**traits: Any) -> Callable[[Function], Function]:
+    """Its code needs no digest, since that of the package is part of every key."""
+
+    def register(function: Function) -> Function:
+        _HANDLERS[function.__name__] = Handler(function, "", Traits(**traits))
+        return function
+
+    return register
 
 
 def find_handler(name: str) -> Handler:
     _load_built_ins()
-    if name not in _HANDLERS:
+    if (name := _OLD_NAMES.get(name, name)) not in _HANDLERS:
         load_entry_points()
     if name not in _HANDLERS:
         raise TuningError(f"{unknown('handler', name, _HANDLERS)} To register your own, pass its file to --plugin.")

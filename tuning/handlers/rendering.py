@@ -13,7 +13,7 @@ from tuning.handlers.context import Context
 from tuning.handlers.detection import chat_fields
 from tuning.handlers.expressions import compiled
 from tuning.handlers.readers import conversation_of
-from tuning.handlers.registry import handler
+from tuning.handlers.registry import built_in
 from tuning.sources.chunk import Row
 from tuning.spec.model import mistake
 
@@ -28,7 +28,7 @@ def _valid_jinja(template: str) -> str:
     return template
 
 
-@handler
+@built_in(writes_text=True)
 def apply_custom_jinja_template(
     row: Row,
     *,
@@ -40,7 +40,7 @@ def apply_custom_jinja_template(
     return {**row, formatted_text_column_name: RenderedText(text)}
 
 
-@handler
+@built_in(reads_options=True, reads_chats=True, writes_text=True)
 def apply_tokenizer_chat_template(
     row: Row, *, context: Context, formatted_text_column_name: str, conversation_column_name: str | None = None
 ) -> Row:
@@ -58,7 +58,7 @@ def apply_tokenizer_chat_template(
     return {**row, formatted_text_column_name: RenderedText(text)}
 
 
-@handler
+@built_in(writes_text=True)
 def add_tokenizer_eos_token(row: Row, *, context: Context, text_column_name: str) -> Row:
     return {
         **row,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tuning.errors import TuningError, Unskippable, described, located
 from tuning.handlers.cells import find_column
 from tuning.handlers.code import value_digest
-from tuning.handlers.registry import Handler
+from tuning.handlers.registry import Handler, Traits
 from tuning.sources.chunk import Row
 
 if TYPE_CHECKING:
@@ -33,6 +33,10 @@ class Step:
     """The columns that `remove_columns: all` leaves."""
     is_listed: bool = True
     """Whether it is one of `data_handlers`, and doesn't stand for a key such as `filter`."""
+
+    @property
+    def traits(self) -> Traits:
+        return self.handler.traits
 
     @cached_property
     def title(self) -> str:

@@ -11,14 +11,14 @@ from tuning.handlers.detection import chat_fields
 from tuning.handlers.encoder import Document
 from tuning.handlers.pretokenized import MarkedIds
 from tuning.handlers.readers import completed, marked_spans, read_chat, spaced
-from tuning.handlers.registry import handler
+from tuning.handlers.registry import built_in
 from tuning.handlers.shapes import TOKEN_COLUMNS
 from tuning.sources.chunk import Row
 
 Truncation = bool | Literal["longest_first", "only_first", "max_length", "do_not_truncate"]
 
 
-@handler
+@built_in(reads_options=True, reads_markers=True)
 def tokenize(
     row: Row,
     *,
@@ -38,7 +38,7 @@ def tokenize(
     )
 
 
-@handler
+@built_in(reads_options=True)
 def tokenize_and_apply_input_masking(
     row: Row, *, context: Context, input_column_name: str, output_column_name: str, add_eos_token: bool = True
 ) -> list[Row]:
@@ -46,7 +46,7 @@ def tokenize_and_apply_input_masking(
     return _tokenized(row, [completed(prompt, completion, context.options, add_eos=add_eos_token)], context, None)
 
 
-@handler
+@built_in(reads_options=True, reads_chats=True)
 def tokenize_and_apply_chat_template_with_masking(
     row: Row, *, context: Context, conversation_column: str = "messages", max_seq_length: PositiveInt | None = None
 ) -> list[Row]:

@@ -3,13 +3,13 @@
 from collections import Counter
 from typing import NamedTuple
 
-from tuning.opened import Opened
+from tuning.cache.stored import UNITS
+from tuning.catalog.opened import Opened
 from tuning.order.mix import Mix
 from tuning.order.position import Standing
 from tuning.order.windows import Window
-from tuning.prepared import Prepared
+from tuning.prepared.dataset import Prepared
 from tuning.spec.settings import ProcessorConfig
-from tuning.stored import UNITS
 
 # A weighted mix is counted a draw at a time, and these take about ten seconds.
 MOST_DRAWS = 1_000_000

@@ -6,12 +6,12 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from tuning.cache.store import Store
+from tuning.catalog.datasets import Catalog
 from tuning.examples import UNTRAINED, Example
 from tuning.order.mix import Draw
 from tuning.order.position import Standing
-from tuning.processor import DataProcessor
 from tuning.report.table import from_here
-from tuning.store import Store
 
 _LONGEST_RUN = 8
 
@@ -22,7 +22,9 @@ class Piece(NamedTuple):
     is_special: bool
 
 
-class Document(NamedTuple):
+class Decoded(NamedTuple):
+    """One document of an example."""
+
     place: str
     tokens: int
     trained_tokens: int
@@ -33,38 +35,38 @@ class Shown(NamedTuple):
     """An example, or a pack."""
 
     title: str
-    documents: list[Document]
+    documents: list[Decoded]
 
 
-def first_examples(data: DataProcessor, count: int) -> list[Shown]:
+def first_examples(catalog: Catalog, count: int) -> list[Shown]:
     """Of each dataset."""
-    sequence, shown = data.sequence("train"), []
+    sequence, shown = catalog.sequence("train"), []
     for index, name in enumerate(sequence.names):
         window = sequence.mix.window(index, Standing(index))
         for at in range(min(count, len(window))):
-            shown.append(_shown(data, f"{name}, {_kind(data)} {at + 1}", Draw(index, window.store, window[at])))
+            shown.append(_shown(catalog, f"{name}, {_kind(catalog)} {at + 1}", Draw(index, window.store, window[at])))
     return shown
 
 
-def examples_of_step(data: DataProcessor, step: int, batch_size: int) -> list[Shown]:
+def examples_of_step(catalog: Catalog, step: int, batch_size: int) -> list[Shown]:
     """Steps count from 1, as in the trainer's log."""
-    sequence = data.sequence("train")
+    sequence = catalog.sequence("train")
     position = sequence.mix.at((step - 1) * batch_size)
     draws = enumerate((sequence.mix.draw(position) for _ in range(batch_size)), 1)
     return [
-        _shown(data, f"Step {step}, {_kind(data)} {at}, from {sequence.names[draw.dataset]}", draw)
+        _shown(catalog, f"Step {step}, {_kind(catalog)} {at}, from {sequence.names[draw.dataset]}", draw)
         for at, draw in draws
     ]
 
 
-def _kind(data: DataProcessor) -> str:
-    return "pack" if data.packed else "example"
+def _kind(catalog: Catalog) -> str:
+    return "pack" if catalog.packed else "example"
 
 
-def _shown(data: DataProcessor, title: str, draw: Draw) -> Shown:
+def _shown(catalog: Catalog, title: str, draw: Draw) -> Shown:
     places = cast(Store, draw.store).places(draw.numbers)
     documents = [
-        Document(from_here(place.at_once()), len(part), part.trained_tokens, list(_pieces(data, part)))
+        Decoded(from_here(place.at_once()), len(part), part.trained_tokens, list(_pieces(catalog, part)))
         for number, place in zip(draw.numbers.tolist(), places, strict=True)
         for part in _documents(draw.store[number])
     ]
@@ -76,17 +78,17 @@ def _documents(example: Example) -> Iterator[Example]:
     return itertools.starmap(example.cut, itertools.pairwise([0, *example.seq_lengths.cumsum().tolist()]))
 
 
-def _pieces(data: DataProcessor, document: Example) -> Iterator[Piece]:
+def _pieces(catalog: Catalog, document: Example) -> Iterator[Piece]:
     """Pieces are cut from the whole text: decoded apart, they could lose a space or half of a character."""
     trained = document.labels != UNTRAINED
     trained[0] = False  # Nothing predicts it.
     ids, changes = document.input_ids.tolist(), (np.flatnonzero(np.diff(trained)) + 1).tolist()
     *starts, text = (
-        data.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False) for end in [*changes, len(ids)]
+        catalog.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False) for end in [*changes, len(ids)]
     )
     edges = [0, *(_shared_length(start, text) for start in starts), len(text)]
     for number, (start, end) in enumerate(itertools.pairwise(edges)):
-        parts = enumerate(data.encoder.control_tokens.split(text[start:end]))
+        parts = enumerate(catalog.encoder.control_tokens.split(text[start:end]))
         yield from _folded(Piece(part, number % 2 == 1, at % 2 == 1) for at, part in parts if part)
 
 

@@ -2,18 +2,16 @@
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tuning.cache.stored import UNITS
+from tuning.catalog.datasets import Catalog
+from tuning.catalog.opened import Opened
 from tuning.errors import TuningError
 from tuning.examples import Ints
-from tuning.opened import Opened
 from tuning.report.epoch import first_epoch
 from tuning.report.warnings import find_warnings
-from tuning.stored import UNITS
-from tuning.summary import shape_reason, what_trains
-
-if TYPE_CHECKING:
-    from tuning.processor import DataProcessor
+from tuning.tally.summary import shape_reason, what_trains
 
 Report = dict[str, Any]
 
@@ -23,17 +21,17 @@ _BINS = 32
 _SETTINGS = {"seed", "shuffle", "packing", "streaming", "sampling_unit"}
 
 
-def make_report(data: "DataProcessor") -> Report:
-    for split in data.splits:  # A stream counts its validation data when that is first asked for.
-        data.sequence(split)
-    members = [dataset for dataset in data.opened if dataset.has("train")]
-    epoch = first_epoch(data.sequence("train").mix, members, data.settings)
+def make_report(catalog: Catalog) -> Report:
+    for split in catalog.splits:  # A stream counts its validation data when that is first asked for.
+        catalog.sequence(split)
+    members = [dataset for dataset in catalog.opened if dataset.has("train")]
+    epoch = first_epoch(catalog.sequence("train").mix, members, catalog.settings)
     given = dict(zip((dataset.config.name for dataset in members), epoch.datasets, strict=True))
     total = {unit: sum(one[unit] for one in epoch.datasets) for unit in epoch.datasets[0]}
     weights = sum(dataset.config.sampling or 0 for dataset in members)
-    room = data.max_seq_length if data.packed else None
+    room = catalog.max_seq_length if catalog.packed else None
     datasets = {}
-    for dataset in data.opened:
+    for dataset in catalog.opened:
         entry, counts = _dataset(dataset), given.get(dataset.config.name, dict.fromkeys(total, 0))
         entry["share_asked"] = (dataset.config.sampling or 0) * dataset.has("train") / weights if weights else None
         entry["epoch"] = _filled(counts, room) | {
@@ -41,13 +39,13 @@ def make_report(data: "DataProcessor") -> Report:
             "shares": {unit: counts[unit] / (total[unit] or 1) for unit in UNITS},
         }
         datasets[dataset.config.name] = entry
-    report = data.settings.model_dump(include=_SETTINGS) | {
-        "max_seq_length": data.max_seq_length,
-        "stop_tokens": data.stop_tokens,
+    report = catalog.settings.model_dump(include=_SETTINGS) | {
+        "max_seq_length": catalog.max_seq_length,
+        "stop_tokens": catalog.stop_tokens,
         "epoch": {"estimated": epoch.is_estimate} | _filled(total, room),
         "datasets": datasets,
     }
-    return report | {"warnings": find_warnings(data.opened, report)}
+    return report | {"warnings": find_warnings(catalog.opened, report)}
 
 
 def with_steps(report: Report, batch_size: int | None) -> Report:

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tuning.errors import printable
-from tuning.report.examples import Document, Piece, Shown
+from tuning.report.examples import Decoded, Piece, Shown
 from tuning.report.plan import Report
 from tuning.report.table import ESTIMATES, dataset_rows, epoch_line, has_estimates, match_lines
 
@@ -56,7 +56,7 @@ def _print_example(console: Console, example: Shown) -> None:
     console.print()
 
 
-def _masked(document: Document) -> Text:
+def _masked(document: Decoded) -> Text:
     text, was_trained = Text(), False
     for piece in [*document.pieces, Piece("", False, False)]:
         if piece.is_trained != was_trained:

@@ -16,10 +16,10 @@ from pydantic import (
 from tuning.errors import TuningError, unknown
 from tuning.files import as_path, is_remote, is_url
 from tuning.spec.dataset import DataSetConfig
-from tuning.spec.document import Origin, read_document, read_text
 from tuning.spec.fms import translated
 from tuning.spec.model import Model, explain, mistake, text_keys
 from tuning.spec.settings import ProcessorConfig
+from tuning.spec.yaml_file import Origin, read_document, read_text
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 

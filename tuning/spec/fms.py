@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from tuning.errors import unknown
-from tuning.spec.document import Keys, Moves
 from tuning.spec.model import mistake
+from tuning.spec.yaml_file import Keys, Moves
 
 _BLOCKS = ("dataprocessor", "datapreprocessor", "dataloader")
 _COLUMN_KEYS = {"rename_columns": "column_mapping", "retain_columns": "column_names"}

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import PydanticCustomError
 
 from tuning.errors import TuningError, unknown
-from tuning.spec.document import Keys, Origin
+from tuning.spec.yaml_file import Keys, Origin
 
 
 def _path_as_text(value: object) -> object:

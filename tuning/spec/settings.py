@@ -13,8 +13,8 @@ from pydantic import (
 from tuning.files import as_path, is_url
 from tuning.spec.choices import BadRowPolicy, LongRowPolicy
 from tuning.spec.dataset import Paths, TemplateKwargs, one_or_many
-from tuning.spec.document import read_text
 from tuning.spec.model import Model, PathText, mistake
+from tuning.spec.yaml_file import read_text
 
 
 class Decontaminate(Model):

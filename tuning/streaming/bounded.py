@@ -5,8 +5,8 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from tuning.cache import STREAMED, Cache
-from tuning.store import Store
+from tuning.cache.folder import STREAMED, Cache
+from tuning.cache.store import Store
 
 
 class BoundedCache:

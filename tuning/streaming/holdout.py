@@ -9,17 +9,17 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tuning.cache.stored import Stored, joined_index
 from tuning.errors import TuningError, located
 from tuning.examples import Ints
+from tuning.executors.storer import Storer
 from tuning.handlers.pipeline import group_of
 from tuning.order.split import split_points
 from tuning.sources.chunk import BadRow, Chunk, Row
 from tuning.sources.dataset import Source
 from tuning.sources.places import Place, Places, compact
 from tuning.spec.split import Split
-from tuning.store import Storer
-from tuning.stored import Stored, joined_index
-from tuning.summary import empty_side
+from tuning.tally.summary import empty_side
 
 EVALUATED_ROWS = 1000
 

@@ -2,14 +2,14 @@
 
 import re
 
-from tuning.cautions import find_cautions, find_label_cautions
+from tuning.cache.stored import Stored, joined_index
 from tuning.errors import TuningError
 from tuning.log import log
 from tuning.spec.dataset import DataSetConfig
-from tuning.stored import Stored, joined_index
-from tuning.streaming.windows import Mark, Run
-from tuning.summary import announce_counts, announce_layout, large_losses
-from tuning.tally import Tally
+from tuning.streaming.windows import Mark, Reading
+from tuning.tally.cautions import find_cautions, find_label_cautions
+from tuning.tally.counts import Tally
+from tuning.tally.summary import announce_counts, announce_layout, large_losses
 
 
 class RunningTally:
@@ -46,20 +46,20 @@ class RunningTally:
         beside.assign("validation", joined_index(chunks)[:count])
         self._warn([f"in its validation data, {loss}" for loss in large_losses(beside)])
 
-    def count(self, run: Run) -> None:
-        self.note(run.chunks)
-        if self._next not in (None, (run.pass_, run.start)):
+    def count(self, reading: Reading) -> None:
+        self.note(reading.chunks)
+        if self._next not in (None, (reading.pass_, reading.start)):
             return
-        self._start, self._next = self._start or (run.span[0], run.start), (run.pass_, run.following)
-        self._tally.covered = (run.span[1] - self._start[0]) or self._tally.covered
-        self._tally.draws += len(run.window or ())
-        self._tally.drop(run.matches)
-        for chunk in run.chunks:
+        self._start, self._next = self._start or (reading.span[0], reading.start), (reading.pass_, reading.following)
+        self._tally.covered = (reading.span[1] - self._start[0]) or self._tally.covered
+        self._tally.draws += len(reading.window or ())
+        self._tally.drop(reading.matches)
+        for chunk in reading.chunks:
             self._tally.add(chunk)
-        self._tally.assign("train", run.train)
-        self._tally.assign("validation", run.held)
-        if not run.following or self._tally.rows["read"] >= 2 * self._announced_rows:
-            self._announce(from_start=self._start[1] == Mark(), to_end=not run.following)
+        self._tally.assign("train", reading.train)
+        self._tally.assign("validation", reading.held)
+        if not reading.following or self._tally.rows["read"] >= 2 * self._announced_rows:
+            self._announce(from_start=self._start[1] == Mark(), to_end=not reading.following)
 
     def _announce(self, *, from_start: bool, to_end: bool) -> None:
         self._announced_rows = self._tally.rows["read"]

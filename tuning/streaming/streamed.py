@@ -1,35 +1,38 @@
 """One dataset as a stream. Opening it tokenizes only its first chunk, to choose its shape."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import orjson
 import xxhash
 
-from tuning.benchmark import Benchmark
+from tuning.cache.store import Store
+from tuning.cache.stored import Stored, index_digest, joined_index
 from tuning.errors import located
+from tuning.executors.storer import Storer
 from tuning.log import log
 from tuning.order.windows import Arrangement, Windows
-from tuning.prepared import Prepared
+from tuning.prepared.benchmark import Benchmark
+from tuning.prepared.dataset import Prepared
 from tuning.sources.chunk import Chunk
 from tuning.sources.dataset import Source
 from tuning.spec.settings import ProcessorConfig
-from tuning.store import Store, Storer
-from tuning.stored import Stored, index_digest, joined_index
 from tuning.streaming.bounded import BoundedCache
 from tuning.streaming.holdout import EVALUATED_ROWS, find_holdout, first_rows, held_chunks
 from tuning.streaming.running_tally import RunningTally
-from tuning.streaming.windows import Run, Stream, StreamedWindows
-from tuning.summary import empty_side, nothing_left
-from tuning.tally import Tally
+from tuning.streaming.windows import Reading, Stream, StreamedWindows
+from tuning.tally.counts import Tally
+from tuning.tally.summary import empty_side, nothing_left
 
-# Not `on_bad_row`: to get past a bad row, a run may be resumed with `skip`.
+# These two lists belong to the cursor's format. Not `on_bad_row`: to get past a bad row, a run may be resumed
+# with `skip`.
 _ROW_KEYS = {
     *("subset", "revision", "dataset_split_name", "encoding", "text_unit"),
     *("filter", "data_handlers", "columns", "split", "max_rows"),
 }
+_OPTIONS = ("system_prompt", "train_on", "chat_template_kwargs", "response_template", "instruction_template")
 
 
 class Streamed:
@@ -62,7 +65,7 @@ class Streamed:
     def windows(self, split: str, arrangement: Arrangement, unit: str | None) -> Windows:
         if split != "train" and self._validation:
             return self._validation.windows(split, arrangement, unit)
-        return StreamedWindows(self._stream, arrangement, unit, self._on_run)
+        return StreamedWindows(self._stream, arrangement, unit, self._on_reading)
 
     def _keys_digest(self) -> str:
         """The examples of a stream can't all be digested, so the keys that shape them are."""
@@ -71,7 +74,7 @@ class Streamed:
         keys = [
             own,
             [step.handler.source for step in recipe.steps],
-            asdict(replace(recipe.options, reads_images=True, allow_image_urls=False)),
+            {name: getattr(recipe.options, name) for name in _OPTIONS},
             recipe.text_field,
             recipe.benchmark and recipe.benchmark.digest,
             recipe.on_long_row,
@@ -81,9 +84,9 @@ class Streamed:
             orjson.dumps(keys, lambda value: type(value).__name__, orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS)
         )
 
-    def _on_run(self, run: Run) -> None:
-        self._running.count(run)
-        if not run.following and not run.start.rows and not run.window:
+    def _on_reading(self, reading: Reading) -> None:
+        self._running.count(reading)
+        if not reading.following and not reading.start.rows and not reading.window:
             with located(f"dataset {self.config.name!r}"):
                 rows = f"its {self.tally.rows['read']:,} rows"
                 raise nothing_left(self.tally) if self.tally.matches.first else empty_side("training", rows)

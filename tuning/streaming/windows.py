@@ -6,19 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuning.benchmark import Benchmark
+from tuning.cache.store import Store
+from tuning.cache.stored import NO_MATCH, UNITS, Stored, index_digest, joined_index
 from tuning.examples import Ints
+from tuning.executors.storer import Storer
 from tuning.order.split import subset
 from tuning.order.windows import Address, Arrangement, Members, Window
-from tuning.rejects import Match
-from tuning.selection import contaminated
+from tuning.prepared.benchmark import Benchmark
+from tuning.prepared.selection import contaminated
 from tuning.sources.dataset import Source
-from tuning.store import Store, Storer
-from tuning.stored import NO_MATCH, UNITS, Stored, index_digest, joined_index
 from tuning.streaming.ahead import Ahead, until_exit
 from tuning.streaming.bounded import BoundedCache
 from tuning.streaming.holdout import Holdout
 from tuning.streaming.walk import Spot, Walk
+from tuning.tally.listing import Match
 
 # It belongs to the cursor's format.
 WINDOW_CHUNKS = 24
@@ -37,7 +38,7 @@ class Mark(NamedTuple):
     rows: int = 0
 
 
-class Run(NamedTuple):
+class Reading(NamedTuple):
     """What was read for a window. It may hold nothing to train."""
 
     pass_: int
@@ -66,9 +67,9 @@ class StreamedWindows:
     cost = _COST_OF_PASS
 
     def __init__(
-        self, stream: Stream, arrangement: Arrangement, unit: str | None, on_run: Callable[[Run], None]
+        self, stream: Stream, arrangement: Arrangement, unit: str | None, on_reading: Callable[[Reading], None]
     ) -> None:
-        self._stream, self._arrangement, self._unit, self._on_run = stream, arrangement, unit, on_run
+        self._stream, self._arrangement, self._unit, self._on_reading = stream, arrangement, unit, on_reading
         self._max_rows = stream.source.dataset.max_rows
         self._walk = Walk(stream.source.parts, arrangement)
         self._ahead = Ahead(self._read)
@@ -76,17 +77,17 @@ class StreamedWindows:
     def window(self, key: int, pass_: int, start: Address) -> Window | None:
         mark: Mark | None = Mark(*start)
         while mark:
-            run = self._ahead.result((key, pass_, mark))
-            self._on_run(run)
-            if run.window:
-                return run.window
-            mark = run.following
+            reading = self._ahead.result((key, pass_, mark))
+            self._on_reading(reading)
+            if reading.window:
+                return reading.window
+            mark = reading.following
         return None
 
     def expect(self, key: int, pass_: int, start: Address) -> None:
         self._ahead.begin((key, pass_, Mark(*start)))
 
-    def _read(self, wanted: tuple[int, int, Mark]) -> Run:
+    def _read(self, wanted: tuple[int, int, Mark]) -> Reading:
         key, pass_, start = wanted
         # A subset is the first rows of one order of the parts, which every pass then shares.
         chunks, spot = self._store((key,) if self._max_rows else (key, pass_), Spot(*start[:3]))
@@ -97,12 +98,12 @@ class StreamedWindows:
         rows = start.rows + int(index["rows"][numbers].sum())
         following = Mark(*spot, rows) if spot and rows != self._max_rows else None
         held, span = index[holdout.holds(index["group"])], (self._share(start), self._share(following))
-        run = Run(pass_, start, following, chunks, index[numbers], held, matches, span)
+        reading = Reading(pass_, start, following, chunks, index[numbers], held, matches, span)
         self._stream.cache.hold(store, grew=any(chunk.is_new for chunk in chunks))
         if not len(numbers):
             return run
-        members = Members(store, numbers, run.train["length"], self._costs(run))
-        return run._replace(window=self._placed(self._arrangement.window(members, key, pass_, *start[:2]), run))
+        members = Members(store, numbers, reading.train["length"], self._costs(reading))
+        return reading._replace(window=self._placed(self._arrangement.window(members, key, pass_, *start[:2]), reading))
 
     def _store(self, shuffle: tuple[int, ...], start: Spot) -> tuple[list[Stored], Spot | None]:
         chunks, following = self._walk.take(shuffle, start, WINDOW_CHUNKS)
@@ -110,15 +111,18 @@ class StreamedWindows:
         stored = list(storer.store_all(until_exit(chunks)))
         return stored if storer.fast == was_fast else list(storer.store_all(until_exit(chunks))), following
 
-    def _costs(self, run: Run) -> Ints:
+    def _costs(self, reading: Reading) -> Ints:
         if self._unit:
-            return run.train[UNITS[self._unit]]
-        cost = (run.span[1] - run.span[0]) * _COST_OF_PASS
-        return np.full(len(run.train), max(1, round(cost / len(run.train))))
+            return reading.train[UNITS[self._unit]]
+        cost = (reading.span[1] - reading.span[0]) * _COST_OF_PASS
+        return np.full(len(reading.train), max(1, round(cost / len(reading.train))))
 
-    def _placed(self, window: Window, run: Run) -> Window:
+    def _placed(self, window: Window, reading: Reading) -> Window:
         return replace(
-            window, following=run.following and tuple(run.following), span=run.span, digest=index_digest(run.train)
+            window,
+            following=reading.following and tuple(reading.following),
+            span=reading.span,
+            digest=index_digest(reading.train),
         )
 
     def _within_limit(self, numbers: Ints, index: np.ndarray, start: Mark) -> Ints:

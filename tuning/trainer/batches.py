@@ -7,10 +7,11 @@ from typing import Any
 
 from trl import SFTTrainer
 
-from tuning.loader import Loader
+from tuning.catalog.datasets import Catalog
+from tuning.catalog.sequence import ExampleSequence
+from tuning.loader.stateful import Loader
 from tuning.order.deal import Topology
-from tuning.processor import DataProcessor
-from tuning.sequence import ExampleSequence
+from tuning.processor import DataProcessor, catalog_of
 from tuning.trainer.feed import CursorFeed, Feed
 from tuning.trainer.plugin_feed import PluginFeed
 from tuning.trainer.validation import DatasetByDataset
@@ -23,18 +24,22 @@ class Batches:
 
     def training(self) -> Feed:
         size = self.trainer.args.train_batch_size
-        if self.data.is_plugged:
+        if self._catalog.is_plugged:
             return PluginFeed(
-                self.data.settings.type, partial(self._plugged, "train", size), self.trainer.accelerator, size
+                self._catalog.settings.type, partial(self._plugged, "train", size), self.trainer.accelerator, size
             )
-        return CursorFeed(self._own(self.data.sequence("train"), size, epochs=None))
+        return CursorFeed(self._own(self._catalog.sequence("train"), size, epochs=None))
 
     def validation(self) -> Iterable[Any]:
         size = self.trainer.args.eval_batch_size
-        if self.data.is_plugged:
+        if self._catalog.is_plugged:
             return self._plugged("validation", size)
-        datasets = self.data.sequence("validation").by_dataset()
+        datasets = self._catalog.sequence("validation").by_dataset()
         return DatasetByDataset({name: self._own(sequence, size, epochs=1) for name, sequence in datasets.items()})
+
+    @property
+    def _catalog(self) -> Catalog:
+        return catalog_of(self.data)
 
     def _topology(self, batch_size: int) -> Topology:
         """Every rank is a data-parallel one, under FSDP and DeepSpeed too: other kinds are refused."""
@@ -46,7 +51,7 @@ class Batches:
             sequence,
             self._topology(batch_size),
             lambda: self.trainer.data_collator,
-            self.data.pad_token_id,
+            self._catalog.pad_token_id,
             epochs=epochs,
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
@@ -56,6 +61,6 @@ class Batches:
 
     def _plugged(self, split: str, batch_size: int) -> Iterable[Any]:
         workers, collate = self.trainer.args.dataloader_num_workers, self.trainer.data_collator
-        return self.data.dataloader(
-            split=split, **vars(self._topology(batch_size)), num_workers=workers, collate_fn=collate
-        )
+        topology = vars(self._topology(batch_size))
+        loader: Iterable[Any] = self.data.dataloader(split=split, **topology, num_workers=workers, collate_fn=collate)
+        return loader

@@ -8,22 +8,22 @@ from transformers import set_seed
 from trl import SFTConfig
 from trl.trainer.utils import create_model_from_path
 
+from tuning.catalog.datasets import Catalog
 from tuning.errors import TuningError
 from tuning.log import log
-from tuning.processor import DataProcessor
 
 
-def with_added_tokens(model: Any, args: SFTConfig, data: DataProcessor, keywords: dict[str, Any]) -> Any:
+def with_added_tokens(model: Any, args: SFTConfig, catalog: Catalog, keywords: dict[str, Any]) -> Any:
     """The model to hand to SFTTrainer. It changes `args` and `keywords` to suit.
 
     SFTTrainer loads a model and wraps it in its adapter in one go, and the embeddings must grow in between.
     """
-    if not data.settings.add_special_tokens:
+    if not catalog.settings.add_special_tokens:
         return model
     set_seed(args.seed)  # The new rows are random.
     if isinstance(model, str):
         model = _loaded(model, args, keywords.pop("quantization_config", None))
-    size = data.encoder.vocabulary_size
+    size = catalog.encoder.vocabulary_size
     if size > model.config.get_text_config().vocab_size:
         if isinstance(model, PeftModel):
             raise TuningError(

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from trl import SFTConfig
 
 from tuning.errors import TuningError
-from tuning.loader import Loader
+from tuning.loader.stateful import Loader
 from tuning.order.deal import Stop
 
 

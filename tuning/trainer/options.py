@@ -6,15 +6,15 @@ from pathlib import Path
 
 from trl import SFTConfig
 
+from tuning.catalog.datasets import Catalog
 from tuning.errors import TuningError
-from tuning.processor import DataProcessor
-from tuning.spec.document import read_text
+from tuning.spec.yaml_file import read_text
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(SFTConfig)}
 
 
-def check_data_options(args: SFTConfig, data: DataProcessor) -> None:
-    for name, agrees, fact in _comparisons(args, data):
+def check_data_options(args: SFTConfig, catalog: Catalog) -> None:
+    for name, agrees, fact in _comparisons(args, catalog):
         value = getattr(args, name)
         if value != _DEFAULTS[name] and not agrees:
             raise TuningError(
@@ -22,14 +22,14 @@ def check_data_options(args: SFTConfig, data: DataProcessor) -> None:
             )
 
 
-def _comparisons(args: SFTConfig, data: DataProcessor) -> Iterator[tuple[str, bool, str]]:
+def _comparisons(args: SFTConfig, catalog: Catalog) -> Iterator[tuple[str, bool, str]]:
     """Each data option, whether its value describes the data, and what the data is."""
-    settings, summaries = data.settings, [dataset.tally.summary() for dataset in data.opened]
-    packing, shuffle = f"the data has packing: {data.packed}", f"the data has shuffle: {settings.shuffle}"
-    yield "max_length", args.max_length in (None, data.max_seq_length), f"max_seq_length is {data.max_seq_length}"
+    settings, tallies = catalog.settings, [dataset.tally for dataset in catalog.opened]
+    packing, shuffle = f"the data has packing: {catalog.packed}", f"the data has shuffle: {settings.shuffle}"
+    yield "max_length", args.max_length in (None, catalog.max_seq_length), f"max_seq_length is {catalog.max_seq_length}"
     yield "truncation_mode", False, "long examples keep their start"
-    yield "packing", data.packed, packing
-    yield "eval_packing", args.eval_packing == data.packed, packing
+    yield "packing", catalog.packed, packing
+    yield "eval_packing", args.eval_packing == catalog.packed, packing
     yield "packing_strategy", False, "packs are made by best fit decreasing"
     yield "shuffle_dataset", settings.shuffle, shuffle
     yield "train_sampling_strategy", args.train_sampling_strategy == "sequential" and not settings.shuffle, shuffle
@@ -43,15 +43,19 @@ def _comparisons(args: SFTConfig, data: DataProcessor) -> Iterator[tuple[str, bo
         f"num_proc is {settings.num_proc or 'not set'}",
     )
     yield "dataset_kwargs", not (args.dataset_kwargs or {}).keys() - {"skip_prepare_dataset"}, "TRL prepares nothing"
-    yield "eos_token", args.eos_token == data.tokenizer.eos_token, f"the data's EOS is {data.tokenizer.eos_token!r}"
-    yield "chat_template_path", _is_template(args.chat_template_path, data), "the data uses another chat template"
-    texts = {summary["columns"].get("text") for summary in summaries}
+    yield (
+        "eos_token",
+        args.eos_token == catalog.tokenizer.eos_token,
+        f"the data's EOS is {catalog.tokenizer.eos_token!r}",
+    )
+    yield "chat_template_path", _is_template(args.chat_template_path, catalog), "the data uses another chat template"
+    texts = {tally.columns.get("text") for tally in tallies}
     yield "dataset_text_field", args.dataset_text_field in texts, "no dataset takes its text from that column"
-    masked = {summary["masked"] for summary in summaries}
-    shapes = ", ".join(sorted({summary["shape"] for summary in summaries}))
+    masked = {tally.masked for tally in tallies}
+    shapes = ", ".join(sorted({tally.shape for tally in tallies}))
     for name in ("assistant_only_loss", "completion_only_loss"):
         yield name, masked == {getattr(args, name)}, f"what is trained follows from the data's shape ({shapes})"
 
 
-def _is_template(path: str | None, data: DataProcessor) -> bool:
-    return path is not None and Path(path).is_file() and read_text(Path(path)) == data.tokenizer.chat_template
+def _is_template(path: str | None, catalog: Catalog) -> bool:
+    return path is not None and Path(path).is_file() and read_text(Path(path)) == catalog.tokenizer.chat_template

@@ -2,12 +2,12 @@
 
 from trl import SFTTrainer
 
+from tuning.catalog.datasets import Catalog
 from tuning.errors import TuningError
 from tuning.log import log
-from tuning.processor import DataProcessor
 
 
-def check_setup(trainer: SFTTrainer, data: DataProcessor, *, own_collator: bool) -> None:
+def check_setup(trainer: SFTTrainer, catalog: Catalog, *, own_collator: bool) -> None:
     if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
         raise TuningError("tensor, context and sequence parallelism aren't supported: each rank gets its own batch.")
     for name in ("split_batches", "dispatch_batches"):
@@ -17,15 +17,15 @@ def check_setup(trainer: SFTTrainer, data: DataProcessor, *, own_collator: bool)
         raise TuningError("gradient_accumulation_steps must be at least 1.")
     config = trainer.model.config.get_text_config()
     # Only warnings: the data may hold no such token, and no example that long.
-    if data.encoder.vocabulary_size > getattr(config, "vocab_size", data.encoder.vocabulary_size):
+    if catalog.encoder.vocabulary_size > getattr(config, "vocab_size", catalog.encoder.vocabulary_size):
         log.warning(
             f"the tokenizer has more tokens than the model's {config.vocab_size}. "
             "Resize its embeddings, or name the new ones in `add_special_tokens`"
         )
-    if data.max_seq_length > getattr(config, "max_position_embeddings", data.max_seq_length):
+    if catalog.max_seq_length > getattr(config, "max_position_embeddings", catalog.max_seq_length):
         log.warning(f"the model has only {config.max_position_embeddings} positions. Lower max_seq_length to that")
-    if data.packed and own_collator:
+    if catalog.packed and own_collator:
         log.warning("with your own collator, packed documents see each other unless it reads `seq_lengths`")
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if data.packed and (other_layers or getattr(trainer.model, "_is_stateful", False)):
+    if catalog.packed and (other_layers or getattr(trainer.model, "_is_stateful", False)):
         log.warning("this model has layers other than attention, which may carry state across packed documents")

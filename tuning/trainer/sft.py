@@ -14,11 +14,12 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import GENERATION_CONFIG_NAME
 from trl import SFTConfig, SFTTrainer
 
-from tuning.collator import Collator, VisionCollator
+from tuning.catalog.datasets import Catalog
 from tuning.errors import TuningError, located
 from tuning.examples import IMAGES, UNTRAINED
+from tuning.loader.collator import choose_collator
 from tuning.log import log
-from tuning.processor import DataProcessor
+from tuning.processor import DataProcessor, catalog_of
 from tuning.trainer.batches import Batches
 from tuning.trainer.checkpoints import checkpoints, find_checkpoint, fitting, under_own_names
 from tuning.trainer.embeddings import with_added_tokens
@@ -39,35 +40,34 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
     def __init__(self, model: Any, args: SFTConfig, data: DataProcessor, **keywords: Any) -> None:
         for name in sorted(keywords.keys() & {"train_dataset", "eval_dataset", "formatting_func"}):
             raise TuningError(f"{name} has no place here: the data config describes the data. Leave it out.")
-        _check_data(args, data)
-        self.data, self._batches = data, Batches(self, data)
+        _check_data(args, catalog := catalog_of(data))
+        self._catalog, self._batches = catalog, Batches(self, data)
         self._max_steps_asked, self._max_steps_planned = args.max_steps, args.max_steps
         self._resumed: dict[str, Any] = {}
         self._feed: Feed | None = None
         self._eval_sums = LossSums()
         # SFTTrainer insists on datasets, though it is never asked to read them.
-        columns = ["input_ids", "labels", *[IMAGES] * data.has_images]  # By `images` it knows what to check.
+        columns = ["input_ids", "labels", *[IMAGES] * catalog.has_images]  # By `images` it knows what to check.
         self._placeholder = Dataset.from_dict({name: [[0]] for name in columns})
-        args = _without_data_options(args, packing=data.packed and keywords.get("data_collator") is None)
-        model = with_added_tokens(model, args, data, keywords)
+        args = _without_data_options(args, packing=catalog.packed and keywords.get("data_collator") is None)
+        model = with_added_tokens(model, args, catalog, keywords)
         super().__init__(
             model,
             args,
             train_dataset=self._placeholder,
             eval_dataset=self._placeholder,
             **{
-                "processing_class": data.processing_class,
+                "processing_class": catalog.processing_class,
                 **keywords,
                 "callbacks": [DataEpochs(lambda: self._current_feed.progress), *(keywords.get("callbacks") or [])],
             },
         )
-        if data.has_images and keywords.get("data_collator") is None:  # TRL's takes messages, and no labels.
-            text = Collator(data.pad_token_id, pad_to_multiple_of=args.pad_to_multiple_of)
-            self.data_collator = VisionCollator(text, data.processing_class)
-        check_setup(self, data, own_collator=keywords.get("data_collator") is not None)
-        if data.is_plugged and _evaluates(args):
+        if catalog.has_images and keywords.get("data_collator") is None:  # TRL's takes messages, and no labels.
+            self.data_collator = choose_collator(catalog, pad_to_multiple_of=args.pad_to_multiple_of)
+        check_setup(self, catalog, own_collator=keywords.get("data_collator") is not None)
+        if catalog.is_plugged and _evaluates(args):
             self.get_eval_dataloader()  # One that can't validate says so before training.
-        add_stop_tokens(self.model.generation_config, data)
+        add_stop_tokens(self.model.generation_config, catalog)
 
     def train(
         self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any
@@ -140,7 +140,7 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             log.warning("this run has finished already. To train further, raise num_train_epochs or max_steps")
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        add_stop_tokens(self.model.generation_config, self.data)  # A stream may have shown more since the start.
+        add_stop_tokens(self.model.generation_config, self._catalog)  # A stream may have shown more since the start.
         super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save and isinstance(self.model, PeftModel):  # An adapter is saved without it.
             self.model.generation_config.to_json_file(Path(output_dir or self.args.output_dir, GENERATION_CONFIG_NAME))
@@ -210,13 +210,13 @@ def _evaluates(args: SFTConfig) -> bool:
     return bool(args.eval_strategy != "no" or args.eval_on_start)
 
 
-def _check_data(args: SFTConfig, data: DataProcessor) -> None:
+def _check_data(args: SFTConfig, catalog: Catalog) -> None:
     """Before the model is loaded."""
-    if data.settings.streaming and args.max_steps <= 0 and not data.is_plugged:
+    if catalog.settings.streaming and args.max_steps <= 0 and not catalog.is_plugged:
         raise needs_max_steps()
-    check_data_options(args, data)
-    for split in () if data.is_plugged else ["train", *["validation"] * _evaluates(args)]:
-        data.sequence(split)
+    check_data_options(args, catalog)
+    for split in () if catalog.is_plugged else ["train", *["validation"] * _evaluates(args)]:
+        catalog.sequence(split)
 
 
 def _without_data_options(args: SFTConfig, *, packing: bool) -> SFTConfig:

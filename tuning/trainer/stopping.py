@@ -2,15 +2,15 @@
 
 from transformers import GenerationConfig
 
+from tuning.catalog.datasets import Catalog
 from tuning.log import log
-from tuning.processor import DataProcessor
 
 
-def add_stop_tokens(config: GenerationConfig, data: DataProcessor) -> None:
+def add_stop_tokens(config: GenerationConfig, catalog: Catalog) -> None:
     """Beside those that it stops on already."""
-    for token in data.stop_tokens:
-        ids = data.tokenizer(token, add_special_tokens=False)["input_ids"]
-        if token in data.tokenizer.get_added_vocab() or len(ids) == 1:
+    for token in catalog.stop_tokens:
+        ids = catalog.tokenizer(token, add_special_tokens=False)["input_ids"]
+        if token in catalog.tokenizer.get_added_vocab() or len(ids) == 1:
             config.eos_token_id = _with(config.eos_token_id, ids[-1])
         elif (strings := _with(config.stop_strings, token)) != config.stop_strings:
             config.stop_strings = strings

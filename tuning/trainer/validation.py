@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import gather_object
 
 from tuning.examples import UNTRAINED
-from tuning.loader import Loader
+from tuning.loader.stateful import Loader
 
 
 class DatasetByDataset:

@@ -6,19 +6,11 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
+from tuning.cache.rejects import Reject
 from tuning.errors import file_errors
-from tuning.sources.chunk import BadRow, Chunk
 from tuning.sources.places import LineCounter, Place
 
-_TEXT_LENGTH = 2000
 _BYTES_IN_MEMORY = 1 << 20
-
-
-class Reject(NamedTuple):
-    place: Place
-    reason: str
-    text: str
-    """The start of the row."""
 
 
 class Match(NamedTuple):
@@ -30,17 +22,6 @@ class Match(NamedTuple):
 
 
 Entry = TypeVar("Entry", Reject, Match)
-
-
-def find_rejects(chunk: Chunk, noted: list[tuple[int, str]]) -> list[Reject]:
-    """The cache knows no paths, so it notes a reject by its number in its chunk."""
-    reasons = dict(noted)
-    rows = ((at, place, row) for at, (place, row) in enumerate(chunk.rows() if reasons else ()) if at in reasons)
-    return [Reject(place, reasons[at], _text(row)[:_TEXT_LENGTH]) for at, place, row in rows]
-
-
-def _text(row: object) -> str:
-    return row.text if isinstance(row, BadRow) else json.dumps(row, ensure_ascii=False, default=str)
 
 
 class Listing(Generic[Entry]):

@@ -12,6 +12,7 @@ import pytest
 from tests.support import exported, flat, numbered, numbers, sums, tree, write, write_jsonl
 from tuning import TuningError
 from tuning.export.write import write_export
+from tuning.processor import catalog_of
 
 OUT = Path("out")
 TEMPLATE = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
@@ -68,7 +69,7 @@ def test_epochs_beyond_an_export_reshuffle_it_and_say_so(processor, caplog):
 
 
 def test_a_second_export_replaces_the_first_and_nothing_else(processor, monkeypatch):
-    monkeypatch.setattr("tuning.sequence._TOKENS_PER_BATCH", 20)
+    monkeypatch.setattr("tuning.catalog.sequence._TOKENS_PER_BATCH", 20)
     monkeypatch.setattr("tuning.export.shards.BATCHES_PER_SHARD", 2)
     large = processor({"data_paths": [numbered("a.jsonl", 40)], "split": {"validation": 4}})
     write_export(large, OUT, 1)
@@ -204,7 +205,7 @@ def full_disk(size):
 def test_a_full_disk_is_one_message_and_leaves_the_earlier_export_whole(quick, size, is_cached, message):
     before, later = exported(quick(numbered("a.jsonl", 9)), "out"), numbered("b.jsonl", 30)
     if is_cached:
-        quick(later).sequence("train")
+        catalog_of(quick(later)).sequence("train")
     with pytest.raises(TuningError, match=f"can't {message} .*Make room"), full_disk(size):
         exported(quick(later), "out")
     assert tree("out") == before
@@ -214,7 +215,7 @@ def test_a_full_disk_is_one_message_and_leaves_the_earlier_export_whole(quick, s
 @pytest.mark.parametrize(("count", "sizes"), [(1, [14]), (4, [3, 4, 3, 4]), (20, [1] * 14)])
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_number_of_shards_may_be_asked_for(quick, monkeypatch, count, sizes, streaming):
-    monkeypatch.setattr("tuning.sequence._TOKENS_PER_BATCH", 12)
+    monkeypatch.setattr("tuning.catalog.sequence._TOKENS_PER_BATCH", 12)
     path = numbered("a.jsonl", 7)
     manifest = write_export(quick(path, streaming=streaming), Path("out"), 2, {"train": count})
     assert [shard.examples for shard in manifest.shards["train"]] == sizes

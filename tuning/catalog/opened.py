@@ -4,7 +4,7 @@ from typing import Protocol
 
 from tuning.order.windows import Arrangement, Windows
 from tuning.spec.dataset import DataSetConfig
-from tuning.tally import Tally
+from tuning.tally.counts import Tally
 
 
 class Opened(Protocol):

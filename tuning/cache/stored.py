@@ -13,13 +13,17 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
+from tuning.cache.columns import cached_images, list_parts, to_arrow, to_columns, to_numpy
+from tuning.cache.rejects import Reject, find_rejects
 from tuning.engines.checked import Usage
-from tuning.examples import UNTRAINED, Example, Ints, cached_images, list_parts, to_arrow, to_columns, to_numpy
+from tuning.errors import Unskippable
+from tuning.examples import UNTRAINED, Example, Ints
 from tuning.handlers.pipeline import Processed
 from tuning.handlers.shapes import Layout
-from tuning.rejects import Reject, find_rejects
 from tuning.sources.chunk import Chunk
 from tuning.sources.places import Places
+
+VERSION = 1
 
 # What the order needs to know of an example. A row is counted at its first example.
 INDEX = np.dtype(
@@ -53,6 +57,11 @@ class Stored:
 
     @classmethod
     def of(cls, chunk: Chunk, path: Path, batch: pa.RecordBatch, is_new: bool) -> Self:
+        if (version := (batch.schema.metadata or {}).get(b"version", b"none").decode()) != str(VERSION):
+            raise Unskippable(
+                f"{path} is a cached chunk of format version {version}, and this release reads {VERSION}. "
+                "Clear the cache with `tuning cache --clear`, or set another `cache_dir`."
+            )
         stored = cls(path, batch, chunk.size, is_new, chunk.places(), [])
         stored.rejects.extend(find_rejects(chunk, stored.notes["rejects"]))
         return stored
@@ -98,7 +107,7 @@ def to_batch(result: Processed) -> pa.RecordBatch:
     columns |= cached_images(examples)
     columns["row"] = to_arrow(np.array([row.number for row in result.rows], np.int32).repeat(sizes))
     columns |= {name: to_arrow(index[name]) for name in INDEX.names or ()}
-    return pa.record_batch(columns, metadata={"notes": json.dumps(_notes(result))})
+    return pa.record_batch(columns, metadata={"version": str(VERSION), "notes": json.dumps(_notes(result))})
 
 
 def _trained_and_masked(labels: Ints, starts: Ints, documents: Ints) -> tuple[Ints, NDArray[np.bool]]:

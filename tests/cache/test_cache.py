@@ -8,8 +8,9 @@ import pytest
 
 from tests.support import chat, sums, trained, write, write_jsonl
 from tuning import TuningError, handler
-from tuning.cache import Cache
+from tuning.cache.folder import Cache
 from tuning.handlers.registry import load_plugin
+from tuning.processor import catalog_of
 
 PLUGIN = "from tuning import handler\n{}\n@handler\ndef mark(row):\n    return {{'text': row['text'] + {}}}\n"
 MARKED = {"data_handlers": [{"name": "mark"}]}
@@ -18,7 +19,7 @@ MARKED = {"data_handlers": [{"name": "mark"}]}
 def cached(data):
     """How many chunks were already in the cache, and how many there are."""
     before = set(Cache.at(None).files())
-    [dataset] = data.opened
+    [dataset] = catalog_of(data).opened
     return len(before & set(dataset.store.files)), len(dataset.store.files)
 
 

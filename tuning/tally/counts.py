@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tuning.cache.rejects import Reject
+from tuning.cache.stored import Stored
 from tuning.examples import Ints
 from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
-from tuning.rejects import Listing, Match, Reject
 from tuning.spec.choices import Shape
-from tuning.stored import Stored
+from tuning.tally.listing import Listing, Match
 
 _SUMMED = ("rows", "length", "trained", "masked", "unstopped", "images")
 LOSSES = ("examples_cut", "tokens_cut", "examples_dropped", "trained_tokens_lost")
@@ -113,7 +114,6 @@ class Tally:
             "tokens": self._whole(self.sides["train"]["length"]),
             "trained_tokens": self._whole(self.sides["train"]["trained"]),
             "images": self._whole(self.sides["train"]["images"]),
-            "masked": self.masked,
             "stop_tokens": sorted(self.stops),
             **{name: self._whole(self.counts[name]) + beside.counts[name] for name in LOSSES},
         }

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+from tuning.catalog.datasets import Catalog
 from tuning.errors import TuningError
 from tuning.examples import IMAGES, PROCESSOR_TEXT
 
@@ -41,6 +42,12 @@ class VisionCollator:
             is_per_token = name not in self.processor.image_processor.model_input_names and value.shape[:2] == ids.shape
             batch[name] = _lined_up(value, places, batch["input_ids"].shape) if is_per_token else value
         return batch
+
+
+def choose_collator(catalog: Catalog, **options: Any) -> Collator | VisionCollator:
+    """`options` are those of TRL's."""
+    text = Collator(catalog.pad_token_id, **options)
+    return VisionCollator(text, catalog.processor) if catalog.has_images else text
 
 
 def _place(own: Sequence[int], processed: torch.Tensor) -> slice:

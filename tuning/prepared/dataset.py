@@ -10,18 +10,19 @@ import xxhash
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
+from tuning.cache.store import Store
+from tuning.cache.stored import UNITS, Stored, index_digest
 from tuning.errors import TuningError, located
 from tuning.examples import Ints
+from tuning.executors.storer import Storer
 from tuning.log import SPEAKS
 from tuning.order.split import split_examples
 from tuning.order.windows import Arrangement, ExportedWindows, Members, PreparedWindows, Windows
 from tuning.sources.dataset import Source
 from tuning.sources.places import Places
 from tuning.spec.dataset import DataSetConfig
-from tuning.store import Store, Storer
-from tuning.stored import UNITS, Stored, index_digest
-from tuning.summary import announce_layout, empty_side, nothing_left
-from tuning.tally import Tally
+from tuning.tally.counts import Tally
+from tuning.tally.summary import announce_layout, empty_side, nothing_left
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from tuning.errors import TuningError, listed
 from tuning.handlers.pipeline import BAD, CONTAMINATED, DUPLICATE, FILTERED, TOO_LONG, WITHOUT_MARKER, WITHOUT_REPLY
 from tuning.log import log
-from tuning.tally import Tally
+from tuning.tally.counts import Tally
 
 # A loss above this share of the rows, or of the trained tokens, is a warning.
 TOLERATED_LOSS = 0.01
@@ -65,7 +65,7 @@ def shape_reason(tally: Tally) -> str:
         return f"as `{'shape' if recipe.shape else 'columns'}` says"
     if tally.saw_images:
         return "since its rows have images"
-    writes = any(step.is_listed and "context" in step.supplied for step in recipe.steps)
+    writes = any(step.traits.writes_text or step.traits.reads_options for step in recipe.steps)
     if writes and (layout.given or layout.form.shape == "pretokenized"):
         return "as its handlers leave it"
     if layout.given:

@@ -4,8 +4,8 @@ from tuning.errors import listed
 from tuning.handlers.cells import find_column
 from tuning.handlers.shapes import IMAGE_ROLE
 from tuning.spec.dataset import DataSetConfig
-from tuning.summary import TOLERATED_LOSS
-from tuning.tally import Tally
+from tuning.tally.counts import Tally
+from tuning.tally.summary import TOLERATED_LOSS
 
 
 def find_cautions(config: DataSetConfig, tally: Tally) -> list[str]:
@@ -47,9 +47,10 @@ def _counted_cautions(tally: Tally) -> list[str]:
 
 def find_label_cautions(tally: Tally) -> list[str]:
     recipe, cautions = tally.recipe, []
-    if any(step.name == "apply_tokenizer_chat_template" for step in recipe.steps) and not tally.masked:
+    flattening = [step.name for step in recipe.steps if step.traits.reads_chats and step.traits.writes_text]
+    if flattening and not tally.masked:
         cautions.append(
-            "apply_tokenizer_chat_template gives plain text, so user turns are trained too. "
+            f"{flattening[0]} gives plain text, so user turns are trained too. "
             "To train only the replies, remove that handler, or set `response_template`."
         )
     shape = tally.layout.form.shape

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
+from tuning.cache.stored import UNITS
+from tuning.catalog.opened import Opened
 from tuning.log import log
-from tuning.opened import Opened
 from tuning.sources.dataset import Source
 from tuning.spec.dataset import DataSetConfig
 from tuning.spec.settings import ProcessorConfig
 from tuning.spec.split import Split
-from tuning.stored import UNITS
 
 MANY_PASSES = 10
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tuning.benchmark import Benchmark
+from tuning.cache.store import Store
+from tuning.cache.stored import NO_MATCH
 from tuning.examples import Ints
 from tuning.handlers.pipeline import CONTAMINATED, DUPLICATE
 from tuning.order.split import subset
-from tuning.prepared import Prepared
-from tuning.rejects import Match
+from tuning.prepared.benchmark import Benchmark
+from tuning.prepared.dataset import Prepared
 from tuning.sources.places import Place
 from tuning.spec.settings import ProcessorConfig
-from tuning.store import Store
-from tuning.stored import NO_MATCH
+from tuning.tally.listing import Match
 
 
 def select(datasets: list[Prepared], settings: ProcessorConfig, benchmark: Benchmark | None) -> list[Prepared]:

@@ -1,27 +1,20 @@
-"""A dataset's examples: its chunks, run through the handlers into the cache, and read back by number."""
+"""Hand a dataset's chunks to an executor, and take their files from the cache in order."""
 
-import bisect
-import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, lru_cache, partial
-from pathlib import Path
-from typing import Self
+from functools import cached_property, partial
 
-from tuning.cache import Cache, read_batch
+from tuning.cache.folder import Cache
+from tuning.cache.stored import Stored
 from tuning.engines.checked import fast_engine_version
-from tuning.errors import file_errors
-from tuning.examples import Example, ExampleTable, Ints
 from tuning.executors.job import Executor, Job, Pending
 from tuning.handlers.recipe import Recipe
 from tuning.handlers.shapes import Layout
 from tuning.images.files import current_digest, location
 from tuning.log import log
 from tuning.sources.chunk import Chunk
-from tuning.sources.places import Place, Places
-from tuning.stored import Stored
 
 # How far a process works ahead of a chunk that another has claimed, beyond the chunks that its own workers hold.
 _LOOKAHEAD = 32
@@ -104,47 +97,3 @@ def _changed_images(stored: Stored) -> list[str]:
     with ThreadPoolExecutor(_READERS) as threads:
         digests = list(threads.map(current_digest, paths))
     return digests if digests != [digest for *_, digest in named] else []
-
-
-@dataclass(frozen=True)
-class Store:
-    files: list[Path]
-    starts: list[int]
-    """The number of each file's first example."""
-    open: Callable[[Path], ExampleTable]
-    origins: list[Places]
-    """Of each file's rows."""
-
-    @classmethod
-    def on_demand(cls, files: list[Path], sizes: Sequence[int], origins: list[Places]) -> Self:
-        """For more files than a process may map."""
-        return cls(files, [0, *itertools.accumulate(sizes[:-1])], _open, origins)
-
-    @classmethod
-    def holding(cls, chunks: Sequence[Stored]) -> Self:
-        """Its files may be deleted while it is in use, and their memory is given back with it."""
-        tables = {chunk.path: ExampleTable(chunk.batch) for chunk in chunks}
-        starts = [0, *itertools.accumulate(len(chunk.index) for chunk in chunks[:-1])]
-        return cls([chunk.path for chunk in chunks], starts, tables.__getitem__, [chunk.places for chunk in chunks])
-
-    def places(self, numbers: Ints) -> list[Place]:
-        """Those of the examples' rows. A chunk may have to be read again for it, but only once."""
-        found = {}
-        for file, within in itertools.groupby(sorted(numbers.tolist()), self._file_of):
-            places, rows = self.origins[file](), self.open(self.files[file]).rows
-            found.update({number: places[rows[number - self.starts[file]]] for number in within})
-        return [found[number] for number in numbers.tolist()]
-
-    def _file_of(self, number: int) -> int:
-        return bisect.bisect_right(self.starts, number) - 1
-
-    def __getitem__(self, number: int) -> Example:
-        file = self._file_of(number)
-        return self.open(self.files[file])[number - self.starts[file]]
-
-
-# Well below the number of mappings that Linux allows a process.
-@lru_cache(maxsize=16384)
-def _open(path: Path) -> ExampleTable:
-    with file_errors(f"read {path}", "If the cache was cleared, start again."):
-        return ExampleTable(read_batch(path))

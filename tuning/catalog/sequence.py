@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tuning.examples import IMAGES, PROCESSOR_TEXT, Example, image_features, to_columns
-from tuning.opened import Opened
+from tuning.cache.columns import to_columns
+from tuning.catalog.opened import Opened
+from tuning.examples import IMAGES, PROCESSOR_TEXT, Example, image_features
 from tuning.order.fingerprint import Entry, Fingerprint
 from tuning.order.mix import Draw, Mix
 from tuning.order.position import Position

@@ -1,0 +1,1 @@
+"""From a sequence of examples to one rank's batches."""
