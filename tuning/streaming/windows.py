@@ -101,7 +101,7 @@ class StreamedWindows:
         reading = Reading(pass_, start, following, chunks, index[numbers], held, matches, span)
         self._stream.cache.hold(store, grew=any(chunk.is_new for chunk in chunks))
         if not len(numbers):
-            return run
+            return reading
         members = Members(store, numbers, reading.train["length"], self._costs(reading))
         return reading._replace(window=self._placed(self._arrangement.window(members, key, pass_, *start[:2]), reading))
 
