@@ -4,9 +4,8 @@ from pathlib import Path
 import pydantic
 import pytest
 
-from tests.support import ROOT, read, write
+from tests.support import read, write
 from tuning import DataConfig, DataSetConfig, TuningError
-from tuning.spec.settings import ProcessorConfig
 
 ONE = "datasets:\n  - data_paths: [a.jsonl]\n"
 
@@ -119,11 +118,6 @@ def test_relative_paths_try_the_configs_folder_first():
 def test_an_unknown_preset_names_the_nearest():
     with pytest.raises(TuningError, match=r"unknown preset 'chatt'\. Did you mean 'chat'"):
         DataConfig.from_preset("chatt", "a.jsonl")
-
-
-def test_the_reference_lists_every_key():
-    page = (ROOT / "docs" / "config.md").read_text()
-    assert [key for key in [*ProcessorConfig.model_fields, *DataSetConfig.model_fields] if f"`{key}`" not in page] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

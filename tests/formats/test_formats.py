@@ -1,0 +1,80 @@
+"""What a release has stored opens whole. Each folder beside this file is one release's samples."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+from tests.formats.write_samples import next_examples, opened, trainer, write_long_file
+from tests.support import history
+from tuning import TuningError
+from tuning.cache.folder import read_batch
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*/expected.json")), ids=lambda path: path.parent.name)
+def expected(request, _isolated):
+    shutil.copytree(request.param.parent, ".", dirs_exist_ok=True)
+    return json.loads(request.param.read_text())
+
+
+def test_each_cursor_goes_on_with_the_examples_that_followed_it(expected):
+    write_long_file()
+    for name, cursor in expected["cursors"].items():
+        loader = opened(expected["configs"][name]).dataloader(1, epochs=None, collate_fn=list)
+        loader.load_state_dict(cursor["state"])
+        assert next_examples(loader, len(cursor["next"])) == cursor["next"], name
+
+
+def test_a_trainer_goes_on_from_its_state_and_the_sums_in_it(expected):
+    given = expected["configs"]["packed"]
+    trainer(given, "out").train()  # For the weights, which are transformers' to keep.
+    shutil.copy("trainer_state.json", "out/checkpoint-3")
+    (resumed := trainer(given, "resumed")).train("out/checkpoint-3")
+    assert history(resumed) == [pytest.approx(entry, rel=1e-3) for entry in expected["log"]]
+
+
+def test_each_export_gives_the_examples_that_its_config_did(expected):
+    shutil.rmtree("data")
+    for name, splits in expected["exports"].items():
+        data = opened({"datasets": [{"data_paths": [f"exports/{name}"]}]})
+        for split, examples in splits.items():
+            assert (
+                next_examples(data.dataloader(1, split, epochs=1 + (split == "train"), collate_fn=list), None)
+                == examples
+            )
+
+
+def cached_chunk(given):
+    opened(given).report()
+    [path] = Path(".cache").glob("*/*.arrow")
+    path.unlink()
+    return path
+
+
+def test_a_cached_chunk_is_read_as_it_was_written(expected, caplog):
+    given = {"dataprocessor": {"shuffle": False}, "datasets": [{"data_paths": ["data/texts.csv"]}]}
+    shutil.copy("chunk.arrow", cached_chunk(given))  # It was made with a filter, which shows that it is used.
+    data = opened(given)
+    assert [data.tokenizer.decode(one["labels"]) for one in data.dataset()] == [
+        f"{n} {n} <eos>" for n in range(3, 13) if n != 5
+    ]
+    assert data.report()["datasets"]["texts"]["rows"]["dropped"] == {"by the filter": 1}
+
+
+def test_a_newer_cursor_export_or_cached_chunk_is_refused(expected):
+    state = json.loads(expected["cursors"]["packed"]["state"]["cursor"]) | {"version": 99}
+    with pytest.raises(TuningError, match=r"format version 99\. Upgrade tuning"):
+        opened(expected["configs"]["packed"]).dataloader(1).load_state_dict({"cursor": json.dumps(state)})
+    manifest = Path("exports/packed/manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
+    with pytest.raises(TuningError, match=r"format version 99\. Upgrade tuning"):
+        opened({"datasets": [{"data_paths": ["exports/packed"]}]})
+    shutil.rmtree(".cache")
+    given, batch = {"datasets": [{"data_paths": ["data/texts.csv"]}]}, read_batch(Path("chunk.arrow"))
+    batch = batch.replace_schema_metadata({"version": "99"})
+    with pa.ipc.new_stream(str(cached_chunk(given)), batch.schema) as writer:
+        writer.write_batch(batch)
+    with pytest.raises(TuningError, match=r"format version 99, .* Clear the cache"):
+        opened(given).dataset()

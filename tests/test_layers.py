@@ -1,0 +1,43 @@
+"""Imports point one way."""
+
+import ast
+import graphlib
+
+from tests.support import ROOT
+
+# A module imports only from its own entry, and from those before it.
+LAYERS = [
+    *("errors", "log", "limits", "json_text", "files", "locks"),
+    *("spec", "sources", "chat", "images", "examples", "engines", "handlers", "experimental"),
+    *("cache", "executors", "order", "tally", "prepared", "streaming"),
+    *("export.swap", "export.manifest", "catalog", "loader", "report", "processor", "export", "trainer", "cli"),
+    *("sft_trainer", "__main__", "__init__"),
+]
+FILES = {
+    ".".join(path.relative_to(ROOT / "tuning").with_suffix("").parts): path for path in ROOT.glob("tuning/**/*.py")
+}
+
+
+def imports(module):
+    """Late ones, and those for types, too."""
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "a relative import would go unseen"
+            for name in (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names):
+                if name.startswith("tuning."):
+                    name = name.removeprefix("tuning.")
+                    home = name.rpartition(".")[0]
+                    yield next(one for one in (name, home, f"{home}.__init__".strip(".")) if one in FILES)
+
+
+def layer(module):
+    return LAYERS.index(max((name for name in LAYERS if f"{module}.".startswith(f"{name}.")), key=len))
+
+
+def test_no_stage_imports_a_later_one():
+    assert [(module, other) for module in FILES for other in imports(module) if layer(other) > layer(module)] == []
+
+
+def test_no_modules_import_each_other_even_within_a_stage():
+    graph = {module: set(imports(module)) for module in FILES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == FILES.keys()
