@@ -5,7 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    TrainerCallback,
+)
 from trl import SFTTrainer
 
 from tests.support import config, history, numbered, numbers, sums, write, write_jsonl
@@ -313,3 +319,11 @@ def test_ways_to_share_a_batch_between_ranks_are_refused(processor, tiny_model):
     trainer = type("Parallel", (StatefulSFTTrainer,), {"get_cp_size": lambda self: 2})
     with pytest.raises(TuningError, match="parallelism aren't supported"):
         trainer(model, config(), data)
+
+
+@pytest.mark.parametrize(("kind", "warns"), [("llama", False), ("mamba", True), ("rwkv", True)])
+def test_packing_warns_of_a_model_that_may_carry_state(quick, caplog, kind, warns):
+    sizes = {"vocab_size": 4000, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))
+    StatefulSFTTrainer(model, config(gradient_checkpointing=False), quick(numbered("a.jsonl", 4), packing=True))
+    assert ("may carry state" in caplog.text) == warns
