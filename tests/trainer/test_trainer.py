@@ -327,3 +327,15 @@ def test_packing_warns_of_a_model_that_may_carry_state(quick, caplog, kind, warn
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))
     StatefulSFTTrainer(model, config(gradient_checkpointing=False), quick(numbered("a.jsonl", 4), packing=True))
     assert ("may carry state" in caplog.text) == warns
+
+
+def test_a_resume_doesnt_call_a_tied_weight_missing(quick, caplog):
+    def run(resume):
+        sizes = {"vocab_size": 4000, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", tie_word_embeddings=True, **sizes))
+        args = config(max_steps=1 + resume, save_strategy="steps", save_steps=1)
+        StatefulSFTTrainer(model, args, quick(numbered("a.jsonl", 4))).train(resume)
+
+    run(False), run(True)
+    assert "resuming from" in caplog.text
+    assert "missing keys" not in caplog.text

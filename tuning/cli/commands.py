@@ -66,7 +66,7 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[str | None, Option(help="Write it to this file as a page, too.")] = None,
 ) -> None:
-    """Show what training would see: the plan, examples with their masks, and warnings. Loads no model weights."""
+    """Show what training would see. That is the plan, examples with their masks, and warnings. Loads no weights."""
     if step and as_json and not html:
         raise TuningError("--json holds no examples, so --step has no effect on it. Leave one out.")
     data, size = _open_lightly(flags, tokenizer or model), batch_size or _USUAL_BATCH_SIZE
@@ -127,7 +127,7 @@ def train(
 @app.command()
 @with_data_flags
 def validate(flags: DataFlags, file: Annotated[str | None, Argument(help="The same as --data-config.")] = None) -> None:
-    """Check a config's keys, values and handlers, and that its paths exist. Reads no data."""
+    """Check a config without reading its data. That covers keys, values, handlers, and that its paths exist."""
     from tuning.handlers.binding import bind_steps
     from tuning.sources.finding import find_sources
 

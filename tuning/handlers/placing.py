@@ -22,12 +22,12 @@ def images_of(fields: Fields) -> list[Any]:
 
 def placed_in_messages(messages: list[Message], fields: Fields, context: Context) -> tuple[list[Message], list[Any]]:
     """The messages with their marks, and the images in the order of those."""
-    listed = images_of(fields)
-    parts = [part for message in messages for part in message.get("images", ())]
-    if not (parts or listed or _expects_images(fields, context)):
-        return messages, []
+    listed = images_of(fields) if "images" in fields else []
+    parts = [part for message in messages if "images" in message for part in message["images"]]
     if parts or listed:
         context.encoder.required_expander()
+    elif not _expects_images(fields, context):
+        return messages, []
     placed = [{key: value for key, value in message.items() if key != "images"} for message in messages]
     asking = [message for message in placed if message["role"] != "assistant"]
     for message in () if parts else asking:

@@ -31,9 +31,7 @@ def find_checkpoint(wanted: bool | str | os.PathLike[str], output_dir: Path) -> 
             return checkpoint, state
         if checkpoint != folder:
             log.warning(f"skipping {checkpoint}, which is incomplete")
-    raise TuningError(
-        f"found no whole checkpoint in {folder}. Check the path, or start without resume_from_checkpoint."
-    )
+    raise TuningError(f"found no whole checkpoint in {folder}. Check the path, or start without resuming.")
 
 
 @contextmanager
@@ -60,6 +58,15 @@ def under_own_names(model: Any) -> Iterator[None]:
         yield
     finally:
         vars(model).pop("save_pretrained", None)
+
+
+def checked_load(model: Any, result: Any) -> Any:
+    """What `load_state_dict` found, of which the trainer would only warn. A tied weight isn't missing."""
+    if unplaced := result.unexpected_keys:
+        raise ValueError(f"the model has no place for {len(unplaced)} of its weights, such as {unplaced[0]}")
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    loaded = {id(weights[name]) for name in weights.keys() - set(result.missing_keys)}
+    return result._replace(missing_keys=[name for name in result.missing_keys if id(weights.get(name)) not in loaded])
 
 
 def _trainer_state(checkpoint: Path) -> dict[str, Any] | None:

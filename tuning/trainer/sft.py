@@ -21,7 +21,7 @@ from tuning.loader.collator import choose_collator
 from tuning.log import log
 from tuning.processor import DataProcessor, catalog_of
 from tuning.trainer.batches import Batches
-from tuning.trainer.checkpoints import checkpoints, find_checkpoint, fitting, under_own_names
+from tuning.trainer.checkpoints import checked_load, checkpoints, find_checkpoint, fitting, under_own_names
 from tuning.trainer.embeddings import with_added_tokens
 from tuning.trainer.epochs import DataEpochs
 from tuning.trainer.feed import Feed, needs_max_steps
@@ -170,9 +170,7 @@ class StatefulSFTTrainer(SFTTrainer):  # type: ignore[misc]
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        if unplaced := load_result.unexpected_keys:
-            raise ValueError(f"the model has no place for {len(unplaced)} of its weights, such as {unplaced[0]}")
-        super()._issue_warnings_after_load(load_result)
+        super()._issue_warnings_after_load(checked_load(self.model, load_result))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         with fitting(checkpoint):
