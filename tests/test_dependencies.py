@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
-from transformers import PreTrainedModel, PreTrainedTokenizerFast, Trainer
+from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin, Trainer
 from trl import SFTTrainer
 
 from tests.support import ROOT
@@ -98,6 +98,7 @@ def test_no_internal_is_used_that_these_tests_dont_know():
 
 
 def test_models_and_tokenizers_still_have_what_we_look_for():
+    assert "images_kwargs" in ProcessorMixin.__annotations__
     assert "save_original_format" in inspect.signature(PreTrainedModel.save_pretrained).parameters
     assert PreTrainedTokenizerFast.__name__ == "TokenizersBackend"
     assert all(hasattr(PreTrainedTokenizerFast, name) for name in reference._ENCODING_METHODS)

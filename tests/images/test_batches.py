@@ -6,7 +6,15 @@ from datetime import date
 
 import pytest
 import torch
-from transformers import AutoTokenizer, Gemma3ImageProcessorPil, Gemma3Processor
+from transformers import (
+    AutoTokenizer,
+    Gemma3ImageProcessorPil,
+    Gemma3Processor,
+    MllamaImageProcessorPil,
+    MllamaProcessor,
+    PaliGemmaProcessor,
+    SiglipImageProcessorPil,
+)
 
 from tests.support import SMOL, chat, picture, png, stock_templates, trained, write, write_jsonl
 from tuning import TuningError
@@ -82,6 +90,54 @@ def test_a_batch_of_text_and_image_rows_is_what_the_processor_gives_and_trains_o
     assert found == [[reply + stop for reply in replies] for replies in REPLIES]
 
 
+@pytest.mark.parametrize("family", ["smol_vlm", "llava", "gemma"])
+def test_a_batch_with_no_image_and_a_filler_are_built_too(processor, request, family):
+    vision = request.getfixturevalue(family)
+    data = processor(conversations(CHATS[:2]), tokenizer=vision, shuffle=False)
+    [batch], [filler] = (data.dataloader(1, rank=rank, world_size=3) for rank in (1, 2))
+    expected = directly(vision, CHATS[1:2])
+    assert batch.keys() == filler.keys() == {*expected, "labels"}
+    assert all(torch.equal(batch[name], expected[name]) for name in expected)
+
+
+def test_a_processor_that_expands_nothing_gives_its_cross_attention_mask(processor):
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.add_tokens(["<|image|>", "<|python_tag|>"], special_tokens=True)
+    template = stock_templates()["smolvlm"].replace("<image>", "<|image|>")
+    vision = MllamaProcessor(MllamaImageProcessorPil(size={"height": 16, "width": 16}), tokenizer, template)
+    batch, expected = only_batch(processor(conversations(), tokenizer=vision, shuffle=False)), directly(vision, CHATS)
+    attended = expected["attention_mask"].bool()
+    assert torch.equal(batch["cross_attention_mask"][attended], expected.pop("cross_attention_mask")[attended])
+    assert all(torch.equal(batch[name], expected[name]) for name in expected)
+
+
+def test_a_setting_that_fails_only_on_the_pixels_is_a_clear_error(processor, llava):
+    with pytest.raises(TuningError, match="processor refuses a batch"):
+        only_batch(processor(conversations(), tokenizer=llava, image_processor_kwargs={"image_mean": [1, 2]}))
+
+
+def test_a_processor_that_rewrites_the_text_is_refused_at_once(processor):
+    images = SiglipImageProcessorPil(size={"height": 16, "width": 16}, image_seq_length=4)
+    vision = PaliGemmaProcessor(images, AutoTokenizer.from_pretrained(SMOL), stock_templates()["smolvlm"])
+    with pytest.raises(TuningError, match="PaliGemmaProcessor doesn't say how it changes a text"):
+        processor(conversations(), tokenizer=vision, on_bad_row="skip").report()
+
+
+def test_a_setting_that_the_processor_would_override_is_refused(processor, gemma):
+    with pytest.raises(TuningError, match="sets 'do_pan_and_scan' itself"):
+        processor(conversations(), tokenizer=gemma, image_processor_kwargs={"do_pan_and_scan": True})
+
+
+def test_a_tools_result_may_show_an_image(examples, llava):
+    result = [{"type": "text", "text": "r"}, {"type": "input_image", "image_url": "1.png", "detail": "auto"}]
+    call = {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"at": "it"}}]}
+    messages = [*chat("Look."), call, {"role": "tool", "content": result}, typed("assistant", "Noise.")]
+    template = stock_templates()["qwen3_vl"].replace("<|image_pad|>", "<image>")
+    [example] = examples([{"messages": messages}], llava, {"chat_template": template})
+    assert [decoded(image).size for image in example["images"]] == SIZES[1:2]
+    assert [run[:11] for run in trained(llava.tokenizer, example)] == ["<tool_call>", "Noise.<|im_"]
+
+
 VISION_TEMPLATES = {
     name: source
     for name, source in stock_templates().items()
@@ -121,6 +177,9 @@ def test_every_stock_vision_template_gives_its_own_ids_and_trains_what_it_does_w
             [1, "\nSee."],
         ),
         ({"question": "See.", "answer": "Ok.", "image": "2.png"}, [2, "See."]),
+        ({"question": "See.", "answer": "Ok.", "image": "2.png", "images": []}, [2, "See."]),
+        ({"question": "See.", "answer": "Ok.", "image": None, "images": ["2.png"]}, [2, "See."]),
+        ({"messages": [{"role": "user", "content": "See.", "image": "1.png"}, *chat("", "Ok.")[1:]]}, [1, "See."]),
         ({"prompt": chat("See."), "completion": "Ok.", "image": "2.png"}, [2, "See."]),
         ({"messages": chat([{"type": "text", "text": "See"}, {"type": "image"}], "Ok."), "image": "1.png"}, ["See", 1]),
         (

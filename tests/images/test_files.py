@@ -108,6 +108,9 @@ def test_images_reach_the_model_as_a_viewer_shows_them(processor, llava, file, p
         ({"messages": chat("<image>", "b")}, r"1 placeholder\(s\) for images, and 0 image"),
         ({"messages": chat([{"type": "image"}], "b")}, r"1 placeholder\(s\) for images, and 0 image"),
         ({"messages": chat([{"type": "image", "index": 1}], "b"), "image": "a.png"}, "each `index` from 0 to 0"),
+        ({"messages": chat([{"image": "a.png"}, "<image>"], "b")}, r"2 placeholder\(s\) for images, and 1 image"),
+        ({"messages": chat([{"image": "a.png", "text": "a"}], "b")}, "both an image and a text"),
+        ({"messages": chat("a", "b"), "image": "a.png", "images": ["b.png"]}, "`images` and `image` differ"),
         ({"messages": chat("a", [{"type": "image", "image": "a.png"}])}, "a reply can't hold an image"),
         ({"messages": chat("a", "<image>"), "image": "a.png"}, r"token '<image>' 2 time\(s\), for 1 image"),
         *[
@@ -148,7 +151,34 @@ def test_a_shape_of_text_leaves_the_column_out_and_warns_if_the_model_could_see_
     assert "images" not in examples([asked("gone.png")], shape="instruction")[0]
     assert "is left out" not in caplog.text
     assert "images" not in examples([asked("gone.png")], llava, shape="instruction")[0]
-    assert "the column 'image' is left out. For images, set `shape: vision`" in caplog.text
+    assert "the column 'image' may hold images, and is left out" in caplog.text
+
+
+def test_an_image_folder_is_pointed_out_and_its_column_may_start_late(processor, llava, caplog, small_windows):
+    write("folder/a.png", FILE)
+    write_jsonl("folder/metadata.jsonl", [{"text": "Words. " * 30}] * 3 + [{"file_name": "a.png", "text": "Noise."}])
+    processor("folder", tokenizer=llava).report()
+    assert "the column 'file_name' may hold images" in caplog.text
+    assert images(processor({"data_paths": ["folder"], "columns": {"images": "file_name"}}, tokenizer=llava)) == [FILE]
+
+
+def test_a_misspelt_image_column_is_an_error_or_a_warning(examples, llava, caplog):
+    with pytest.raises(TuningError, match="Did you mean 'image'"):
+        examples([asked("a.png")], llava, columns={"images": "imag"})
+    examples([asked("a.png")], llava, columns={"images": "snapshot"})
+    assert "no row so far has one" in caplog.text
+
+
+@pytest.mark.parametrize("removed", [[], "all"])
+def test_no_handler_loses_the_images_without_a_word(examples, llava, removed):
+    def handled(name, **arguments):
+        handlers = [{"name": name, "arguments": {**arguments, "remove_columns": removed}}]
+        return examples([asked(write("a.png", FILE))], llava, data_handlers=handlers)
+
+    with pytest.raises(TuningError, match="tokenized without the model's processor"):
+        handled("tokenize", text_column_name="answer")
+    [example] = handled("apply_custom_jinja_template", formatted_text_column_name="text", template="{{ answer }}")
+    assert example["images"] == [FILE]
 
 
 def test_image_tokens_without_their_image_are_refused(examples, llava):

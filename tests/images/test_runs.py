@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoProcessor, LlavaForConditionalGeneration
+from transformers import AutoProcessor, LlavaForConditionalGeneration, Qwen2VLConfig, Qwen2VLForConditionalGeneration
 from trl import SFTTrainer
 
 from examples.draw_sample import draw_sample
@@ -60,6 +60,22 @@ def test_packing_is_refused_with_images_and_not_without(mixed, processor, llava,
     with pytest.raises(TuningError, match=r"can't be packed: .* would see each other"):
         mixed(packing=True, streaming=streaming).dataloader(1)
     assert "seq_lengths" in processor("data/words.jsonl", tokenizer=llava, packing=True).dataset()[0]
+
+
+def test_packed_text_is_refused_for_a_vision_model_that_lets_documents_see_each_other(
+    processor, llava, tiny_llava, caplog
+):
+    data = processor(write_jsonl("words.jsonl", sums(6)), tokenizer=llava, packing=True)
+    assert StatefulSFTTrainer(tiny_llava, config(), data).train().training_loss > 0
+    assert "packed documents" not in caplog.text
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+    text = {**sizes, "intermediate_size": 16, "vocab_size": 100, "rope_parameters": rope}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2}
+    with pytest.raises(TuningError, match="packed documents see each other"):
+        StatefulSFTTrainer(
+            Qwen2VLForConditionalGeneration(Qwen2VLConfig(text_config=text, vision_config=vision)), config(), data
+        )
 
 
 def test_workers_prepare_what_one_process_does(mixed, small_windows, monkeypatch, caplog):

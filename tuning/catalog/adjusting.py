@@ -23,7 +23,7 @@ def adjusted(
         processor = copy.copy(given) if getattr(given, "image_processor", None) else None
     if processor:
         processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
-        processor.image_processor = _image_processor(processor.image_processor, settings.image_processor_kwargs)
+        processor.image_processor = _image_processor(processor, settings.image_processor_kwargs)
     elif settings.image_processor_kwargs:
         raise TuningError("`image_processor_kwargs` has no effect, since the model has no image processor. Remove it.")
     return tokenizer, processor
@@ -40,9 +40,14 @@ def _tokenizer(given: "PreTrainedTokenizerFast", template: Template, settings: P
     return changed
 
 
-def _image_processor(given: Any, changes: dict[str, Any]) -> Any:
+def _image_processor(processor: Any, changes: dict[str, Any]) -> Any:
+    given, fixed = processor.image_processor, getattr(processor, "images_kwargs", {})
     if not changes:
         return given
+    for name in (name for name in changes if fixed.get(name, changes[name]) != changes[name]):
+        raise TuningError(
+            f"image_processor_kwargs: {type(processor).__name__} sets {name!r} itself at each call. Remove it."
+        )
     for name in sorted(changes.keys() - (valid := given.valid_kwargs.__annotations__)):
         raise TuningError(f"image_processor_kwargs: {unknown('setting', name, valid)}")
     try:

@@ -20,8 +20,9 @@ _PARTS = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
     **{"reasoning": "reasoning", "thinking": "reasoning", "tool_call": "tool_call"},
 }
+_OF_AN_IMAGE = {"type", "image", "image_url", "url", "path", "base64", "index", "detail", "min_pixels", "max_pixels"}
 _WEIGHTS = ("weight", "loss_weight")
-_READ = {"role", "from", "content", "value", "images", "tool_calls", "function_call", "train"}
+_READ = {"role", "from", "content", "value", "image", "images", "tool_calls", "function_call", "train"}
 _READ |= {*_WEIGHTS, *REASONING_KEYS}
 
 
@@ -106,7 +107,7 @@ def _parts(given: Message, speaker: str) -> dict[str, list[Any]]:
     """A message's texts, images, reasoning and calls, wherever it holds them."""
     reasoning = [_text(given[key]) for key in REASONING_KEYS if given.get(key)][:1]
     calls = [call for key in ("tool_calls", "function_call") if given.get(key) for call in read_calls(given[key])]
-    images = list(read_list(given.get("images", []), "images"))
+    images = [*read_list(given.get("images", []), "images"), *filter(None, [given.get("image")])]
     parts = {"text": [IMAGE] * len(images), "image": images, "reasoning": reasoning, "tool_call": calls}
     content = given.get("content", given.get("value", given.get("refusal", "")))
     if speaker == "function_call":
@@ -129,7 +130,7 @@ def _is_parts(content: object) -> bool:
 
 def _is_bare_part(part: dict[str, Any]) -> bool:
     kind = _PARTS.get(str(part.get("type")))
-    return (kind == "text" and len(part) == 2) or (kind == "image" and len(part) <= 2)
+    return (kind == "text" and len(part) == 2) or (kind == "image" and part.keys() <= _OF_AN_IMAGE)
 
 
 def _part(value: object) -> tuple[str, list[Any]]:
@@ -140,6 +141,8 @@ def _part(value: object) -> tuple[str, list[Any]]:
     if name not in _PARTS:
         raise TuningError(unknown("type of part", name, _PARTS))
     if _PARTS[name] == "image":
+        if part.get("text"):
+            raise TuningError("a part holds both an image and a text. Make two parts of it.")
         return "image", [part]
     held = next((part[key] for key in ("text", "value", name) if key in part), part)
     return _PARTS[name], read_calls(held) if name == "tool_call" else [_text(held)]

@@ -1,5 +1,6 @@
 """The choice of a dataset's shape."""
 
+import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,28 +9,36 @@ from tuning.errors import TuningError, listed
 from tuning.handlers.cells import RenderedText, column, find_column
 from tuning.handlers.context import Options
 from tuning.handlers.fields import Fields
-from tuning.handlers.shapes import FORMS, IMAGE_ROLE, Form, Layout, with_usual_names
+from tuning.handlers.shapes import FORMS, IMAGE_ROLES, Form, Layout, with_usual_names
 from tuning.sources.chunk import Row
 from tuning.spec.choices import Shape
+
+_LIKE_A_SLIP = 0.8
 
 
 def choose_layout(rows: list[Row], shape: Shape | None, given: Mapping[str, str], filter_: str | None = None) -> Layout:
     """From a dataset's first rows, and its `shape`, `columns` and `filter` if it has them."""
     names = column_names(rows)
     named = {role: column(names, name) for role, name in given.items() if role != "images"}
-    images = {"images": column(names, given["images"])} if "images" in given else {}
+    images = {"images": _image_column(names, given["images"])} if "images" in given else {}
     reads_images, is_detected = shape in (None, "vision") or bool(images), shape in (None, "vision")
     if is_detected and not named:
         _refuse_what_needs_a_decision(rows, names, filter_)
     if not named and (is_detected or shape == "text") and "input_ids" not in names:
         named = _rendered_text(rows)
     wanted = None if is_detected else shape
-    texts = [name for name in names if name not in with_usual_names(images, IMAGE_ROLE, names).values()]
+    texts = [name for name in names if name not in with_usual_names(images, IMAGE_ROLES, names).values()]
     if layout := _first_fit(wanted, named, names) or (
         len(texts) == 1 and _first_fit(wanted, {"text": texts[0]} | named, names)
     ):
         return replace(layout, columns=layout.columns | images, reads_images=reads_images)
     raise TuningError(_no_fit(wanted, named, names))
+
+
+def _image_column(names: list[str], name: str) -> str:
+    """The first rows may have none. Only a name that is nearly another's is taken for a slip."""
+    is_slip = difflib.get_close_matches(name, names, cutoff=_LIKE_A_SLIP)
+    return column(names, name) if is_slip else find_column(names, name) or name
 
 
 def confirm_layout(layout: Layout, rows: list[Row], filter_: str | None) -> None:

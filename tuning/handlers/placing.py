@@ -13,8 +13,14 @@ PLACEHOLDER = "<image>"
 
 
 def images_of(fields: Fields) -> list[Any]:
-    """Those of the row's image column."""
-    value = fields.value("images") if "images" in fields else []
+    """Those of the row's image column. Data that was put together from two kinds may have both, with one filled."""
+    filled = [images for role in ("images", "image") if role in fields and (images := _listed(fields.value(role)))]
+    if len(filled) > 1 and filled[0] != filled[1]:
+        raise TuningError("the columns `images` and `image` differ. Name the one to use in `columns: {images: ...}`.")
+    return filled[0] if filled else []
+
+
+def _listed(value: object) -> list[Any]:
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
         value = read_list(value, "images")
     return [image for image in map(unwrapped, value if isinstance(value, list) else [value]) if image is not None]
@@ -22,7 +28,7 @@ def images_of(fields: Fields) -> list[Any]:
 
 def placed_in_messages(messages: list[Message], fields: Fields, context: Context) -> tuple[list[Message], list[Any]]:
     """The messages with their marks, and the images in the order of those."""
-    listed = images_of(fields) if "images" in fields else []
+    listed = images_of(fields) if len(fields.columns) > 1 else []
     parts = [part for message in messages if "images" in message for part in message["images"]]
     if parts or listed:
         context.encoder.required_expander()
@@ -30,22 +36,23 @@ def placed_in_messages(messages: list[Message], fields: Fields, context: Context
         return messages, []
     placed = [{key: value for key, value in message.items() if key != "images"} for message in messages]
     asking = [message for message in placed if message["role"] != "assistant"]
-    for message in () if parts else asking:
-        message["content"] = message["content"].replace(PLACEHOLDER, IMAGE) if listed else _unmarked(message["content"])
+    for message in asking:
+        message["content"] = message["content"].replace(PLACEHOLDER, IMAGE)
     marks = sum(message["content"].count(IMAGE) for message in asking)
     if listed and not marks:
         if not (first := next((message for message in asking if message["role"] == "user"), None)):
             raise TuningError("the row has images, and no user turn for them to open.")
         first["content"], marks = IMAGE * len(listed) + first["content"], len(listed)
     images = _filled(parts, listed) if parts else listed
-    _check_count(marks if images else 0, len(images))
+    _check_count(marks, len(images))
     return placed, images
 
 
 def placed_in_text(text: str, fields: Fields, context: Context) -> tuple[str, list[Any]]:
     """For text that no template renders. It gets the processor's token at once."""
     if not (listed := images_of(fields)):
-        return _unmarked(text) if _expects_images(fields, context) else text, []
+        _check_count(text.count(PLACEHOLDER) if _expects_images(fields, context) else 0, 0)
+        return text, []
     token = context.encoder.required_expander().token
     if token != PLACEHOLDER and token in text:  # It is as a template wrote it.
         return text, listed
@@ -57,11 +64,6 @@ def placed_in_text(text: str, fields: Fields, context: Context) -> tuple[str, li
 
 def _expects_images(fields: Fields, context: Context) -> bool:
     return fields.reads_images and context.encoder.expander is not None
-
-
-def _unmarked(text: str) -> str:
-    _check_count(text.count(PLACEHOLDER), 0)
-    return text
 
 
 def _filled(parts: list[Any], listed: list[Any]) -> list[Any]:
@@ -80,6 +82,6 @@ def _filled(parts: list[Any], listed: list[Any]) -> list[Any]:
 
 def _check_count(placeholders: int, images: int) -> None:
     if placeholders != images:
-        raise TuningError(
-            f"the row has {placeholders} placeholder(s) for images, and {images} image(s). There must be one for each."
-        )
+        found = f"the row has {placeholders} placeholder(s) for images, and {images} image(s)."
+        hint = f" If {PLACEHOLDER} is only text in this dataset, set its `shape`." * (not images)
+        raise TuningError(f"{found} There must be one for each.{hint}")

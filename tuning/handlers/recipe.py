@@ -34,6 +34,10 @@ class Recipe:
     on_bad_row: BadRowPolicy
     benchmark: Runs | None
 
+    @property
+    def names_images(self) -> bool:
+        return self.shape == "vision" or "images" in self.columns
+
     def describe(self) -> list[object]:
         parts = {"encoder": self.encoder.digest, "steps": [step.digest for step in self.steps]}
         parts["benchmark"] = self.benchmark.digest if self.benchmark else ""

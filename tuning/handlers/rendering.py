@@ -52,7 +52,9 @@ def apply_tokenizer_chat_template(
         conversation = conversation_of(fields, fields.messages("messages"), context)
         masker = context.encoder.masker(conversation)
         text = masker.render(conversation)
-        row = {**row, fields.columns.get("images", "images"): conversation.images} if conversation.images else row
+        if conversation.images:
+            row = {name: value for name, value in row.items() if name != fields.columns.get("image")}
+            row[fields.columns.get("images", "images")] = conversation.images
         with suppress(TuningError):  # This text is trained whether or not its replies can be found.
             context.stops.update(*(masked.stops for masked in masker.mask(conversation, "assistant")))
     return {**row, formatted_text_column_name: RenderedText(text)}

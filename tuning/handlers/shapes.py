@@ -35,8 +35,8 @@ def _named(*roles: str) -> Roles:
 
 TOKEN_COLUMNS = ("labels", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths")
 _CHAT_EXTRAS = _named("system", "tools", "documents", "chat_template_kwargs")
-IMAGE_ROLE: Roles = {"images": ("images", "image")}
-"""Any form may have it. With images, a dataset's shape is called `vision`."""
+IMAGE_ROLES = _named("images", "image")
+"""Any form may have them. With images, a dataset's shape is called `vision`."""
 
 # The first that fits wins.
 FORMS = (
@@ -120,7 +120,8 @@ class Layout:
             role: find_column(names, name) or find_column(free, *usual.get(role, ())) or name
             for role, name in self.columns.items()
         }
-        return with_usual_names(named, {**(IMAGE_ROLE if self.reads_images else {}), **self.form.optional}, names)
+        images = IMAGE_ROLES if self.reads_images and "images" not in self.columns else {}
+        return with_usual_names(named, {**images, **self.form.optional}, names)
 
 
 def with_usual_names(named: Mapping[str, str], roles: Roles, names: Iterable[str]) -> dict[str, str]:

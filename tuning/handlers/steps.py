@@ -11,6 +11,7 @@ from tuning.errors import TuningError, Unskippable, described, located
 from tuning.handlers.cells import find_column
 from tuning.handlers.code import value_digest
 from tuning.handlers.registry import Handler, Traits
+from tuning.handlers.shapes import IMAGE_ROLES
 from tuning.sources.chunk import Row
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Step:
             results = self._run(
                 dict(row), {name: context if name == "context" else context.encoder.tokenizer for name in self.supplied}
             )
-            return [self._without_removed(result, row) for result in results]
+            return [self._without_removed(result, row, context) for result in results]
 
     def _run(self, row: Row, supplies: dict[str, object]) -> list[Row]:
         try:
@@ -75,11 +76,12 @@ class Step:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         return f" (at {file}, line {frames[-1].lineno})" if frames and not self.handler.is_built_in else ""
 
-    def _without_removed(self, result: Row, row: Row) -> Row:
+    def _without_removed(self, result: Row, row: Row, context: "Context") -> Row:
         if not self.handler.is_built_in and not row.keys() <= result.keys():
             return result  # It didn't pass the row on, but chose each of these columns.
         if self.remove_columns == "all":
-            names = row.keys() - {find_column(row, name) for name in self.spared}
+            images = IMAGE_ROLES if context.encoder.expander and context.options.reads_images else ()
+            names = row.keys() - {find_column(row, name) for name in (*self.spared, *images)}
         else:
             names = {found for name in self.remove_columns if (found := find_column(row, name))}
         unwritten = {name for name in names if result.get(name) is row[name]}

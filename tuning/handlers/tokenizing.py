@@ -12,7 +12,7 @@ from tuning.handlers.encoder import Document
 from tuning.handlers.pretokenized import MarkedIds
 from tuning.handlers.readers import completed, marked_spans, read_chat, spaced
 from tuning.handlers.registry import built_in
-from tuning.handlers.shapes import TOKEN_COLUMNS
+from tuning.handlers.shapes import IMAGE_ROLES, TOKEN_COLUMNS
 from tuning.sources.chunk import Row
 
 Truncation = bool | Literal["longest_first", "only_first", "max_length", "do_not_truncate"]
@@ -59,6 +59,8 @@ def _tokenized(
 ) -> list[Row]:
     # Any labels or masks that the row had were not made for these ids.
     others = {name: value for name, value in row.items() if name.casefold() not in TOKEN_COLUMNS}
+    if any(document.images for document in documents):
+        others = {name: value for name, value in others.items() if name.casefold() not in IMAGE_ROLES}
     examples = [context.truncate(example, limit or len(example)) for example in context.encode(documents)]
     return [others | _columns(example, is_marked) for example in examples]
 

@@ -54,11 +54,14 @@ class Expander:
             output = self.processor(text=[text], images=[list(pictures)], **options)
         except Exception as error:
             raise TuningError(f"the model's processor refuses the images ({described(error)}).") from error
-        replacements = (output.get("text_replacement_offsets") or [[]])[0]
-        if len(replacements) != len(pictures):
+        # One that reports none may leave each token as it is.
+        expansions = [one["replacement"] for one in (output.get("text_replacement_offsets") or [[]])[0]]
+        expansions = expansions or [self.token] * len(pictures)
+        expanded = "".join(piece + more for piece, more in zip(text.split(self.token), [*expansions, ""], strict=False))
+        if list(output["input_ids"][0]) != self.processor.tokenizer(expanded, add_special_tokens=False)["input_ids"]:
             raise self.unsupported()
-        return [one["replacement"] for one in replacements]
+        return expansions
 
     def unsupported(self) -> Unskippable:
         name = type(self.processor).__name__
-        return Unskippable(f"{name} doesn't say which tokens stand for an image, so the labels can't be made for it.")
+        return Unskippable(f"{name} doesn't say how it changes a text with images, so no labels can be made for it.")

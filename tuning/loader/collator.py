@@ -8,8 +8,10 @@ import torch
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from tuning.catalog.datasets import Catalog
-from tuning.errors import TuningError
+from tuning.errors import TuningError, described
 from tuning.examples import IMAGES, PROCESSOR_TEXT
+
+_NO_IMAGE = "a"
 
 
 class Collator(DataCollatorForLanguageModeling):  # type: ignore[misc]
@@ -30,13 +32,18 @@ class VisionCollator:
         from tuning.images.pixels import decoded
 
         pictures = [list(map(decoded, example.get(IMAGES) or ())) for example in examples]
-        texts = [example.get(PROCESSOR_TEXT) or "" for example in examples]
+        # Even a batch with no image may need what the processor gives for each token.
+        texts = [example[PROCESSOR_TEXT] if own else _NO_IMAGE for example, own in zip(examples, pictures, strict=True)]
         options = {"add_special_tokens": False, "padding": True, "padding_side": "right", "return_tensors": "pt"}
-        processed = dict(self.processor(text=texts, images=pictures if any(pictures) else None, **options))
+        try:
+            processed = dict(self.processor(text=texts, images=pictures if any(pictures) else None, **options))
+        except (ValueError, TypeError) as error:
+            raise TuningError(f"the model's processor refuses a batch: {described(error)}") from error
         ids, lengths = processed.pop("input_ids"), processed.pop("attention_mask").sum(1).tolist()
         batch: dict[str, Any] = self.text(examples)
         places = [
-            _place(one["input_ids"], own[:length]) for one, own, length in zip(examples, ids, lengths, strict=True)
+            _place(one["input_ids"], ids[at, : lengths[at]]) if pictures[at] else slice(0, 0)
+            for at, one in enumerate(examples)
         ]
         for name, value in processed.items():
             is_per_token = name not in self.processor.image_processor.model_input_names and value.shape[:2] == ids.shape

@@ -1,11 +1,13 @@
 """What a dataset's tally shows to be a likely mistake, other than a loss."""
 
+import re
+
 from tuning.errors import listed
-from tuning.handlers.cells import find_column
-from tuning.handlers.shapes import IMAGE_ROLE
 from tuning.spec.dataset import DataSetConfig
 from tuning.tally.counts import Tally
 from tuning.tally.summary import TOLERATED_LOSS
+
+_LIKE_IMAGES = re.compile(r"(.*[_ ])?(image|img|photo|picture)s?([_ ].*)?|file_name", re.IGNORECASE)
 
 
 def find_cautions(config: DataSetConfig, tally: Tally) -> list[str]:
@@ -59,18 +61,21 @@ def find_label_cautions(tally: Tally) -> list[str]:
     is_text = "text" in tally.layout.given and not recipe.columns
     if recipe.text_field and not is_text and not recipe.steps:
         cautions.append(f"`dataset_text_field` has no effect, since it is read as {shape} from its own columns")
-    if recipe.shape == "vision" and not tally.saw_images:
-        cautions.append(
-            "its `shape` is vision, but no row so far has an image. Name their column in `columns: {images: …}`"
-        )
-    ignored = not tally.layout.reads_images and recipe.encoder.expander and "images" not in tally.columns
-    if ignored and (images := find_column(tally.column_names, *IMAGE_ROLE["images"])):
-        cautions.append(
-            f"its `shape` is {shape}, so the column {images!r} is left out. For images, set `shape: vision`"
-        )
+    cautions += _image_cautions(tally)
     is_chat = shape in ("chat", "instruction")
     if is_chat and not tally.stops:
         cautions.append("no reply ends in a trained stop token, so the model won't learn to stop. Check the template")
     source = str(recipe.encoder.chat_template)
     unread = {name for name in recipe.options.chat_template_kwargs if is_chat and name not in source} | tally.unread
     return cautions + [f"the chat template doesn't read {name!r}, so the model won't see it" for name in sorted(unread)]
+
+
+def _image_cautions(tally: Tally) -> list[str]:
+    recipe, remedy = tally.recipe, "To train on them, name it in `columns: {images: ...}`"
+    if recipe.names_images and not tally.saw_images:
+        return ["its config speaks of images, but no row so far has one. Check the column in `columns: {images: ...}`"]
+    ignored = [
+        name for name in tally.column_names if name not in tally.columns.values() and _LIKE_IMAGES.fullmatch(str(name))
+    ]
+    is_blind = recipe.encoder.expander and not tally.saw_images
+    return [f"the column {name!r} may hold images, and is left out. {remedy}" for name in ignored if is_blind]

@@ -85,7 +85,7 @@ class Tally:
 
     @property
     def shape(self) -> Shape:
-        return "vision" if self.saw_images or self.recipe.shape == "vision" else self.layout.form.shape
+        return "vision" if self.saw_images or self.recipe.names_images else self.layout.form.shape
 
     @property
     def has_packs(self) -> bool:

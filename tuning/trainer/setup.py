@@ -1,14 +1,11 @@
 """Whether the model and the way that it is run suit the data."""
 
-import inspect
-from typing import Any
-
-from peft import PeftModel
 from trl import SFTTrainer
 
 from tuning.catalog.datasets import Catalog
 from tuning.errors import TuningError
 from tuning.log import log
+from tuning.trainer.isolation import check_isolation
 
 
 def check_setup(trainer: SFTTrainer, catalog: Catalog, *, own_collator: bool) -> None:
@@ -30,13 +27,5 @@ def check_setup(trainer: SFTTrainer, catalog: Catalog, *, own_collator: bool) ->
         log.warning(f"the model has only {config.max_position_embeddings} positions. Lower max_seq_length to that")
     if catalog.packed and own_collator:
         log.warning("with your own collator, packed documents see each other unless it reads `seq_lengths`")
-    if catalog.packed and _may_carry_state(trainer.model, config):
-        log.warning("this model has layers other than attention, which may carry state across packed documents")
-
-
-def _may_carry_state(model: Any, config: Any) -> bool:
-    """A model that is recurrent throughout may not list its layers, but has no use for positions."""
-    kind = type(model.get_base_model() if isinstance(model, PeftModel) else model)
-    layers = set(getattr(config, "layer_types", None) or ())
-    others = layers - {"full_attention", "sliding_attention", "chunked_attention"}
-    return bool(others) or "position_ids" not in inspect.signature(kind.forward).parameters
+    elif catalog.packed and not catalog.is_plugged:
+        check_isolation(trainer)
