@@ -1,4 +1,5 @@
 import functools
+import json
 import logging
 import os
 import sys
@@ -46,15 +47,36 @@ def gpt2():
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory, smol):
-    """The folder of a two-layer random model with SmolLM2's tokenizer. Its dropout makes the random stream matter."""
-    folder = tmp_path_factory.mktemp("model")
+def short(smol):
+    """SmolLM2's tokenizer with only its first 4,000 tokens. A tiny model spends most of a step on its vocabulary."""
+    definition = json.loads(smol.backend_tokenizer.to_str())
+    model = definition["model"]
+    model["vocab"] = {token: id_ for token, id_ in model["vocab"].items() if id_ < 4000}
+    model["merges"] = [pair for pair in model["merges"] if {*pair, "".join(pair)} <= model["vocab"].keys()]
+    backend = Tokenizer.from_str(json.dumps(definition))
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=smol.chat_template, **smol.special_tokens_map
+    )
+
+
+def saved_model(folder, tokenizer):
+    """A two-layer random model. Its dropout makes the random stream matter."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(smol), attention_dropout=0.1, initializer_range=0.2, **sizes)
+    config = LlamaConfig(vocab_size=len(tokenizer), attention_dropout=0.1, initializer_range=0.2, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder)
-    smol.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, smol):
+    return saved_model(tmp_path_factory.mktemp("model"), smol)
+
+
+@pytest.fixture(scope="session")
+def short_model(tmp_path_factory, short):
+    return saved_model(tmp_path_factory.mktemp("model"), short)
 
 
 @pytest.fixture
@@ -105,9 +127,11 @@ def small_windows(monkeypatch):
 
 
 @pytest.fixture
-def train(tiny_model):
+def train(tiny_model, short_model, short):
     def run(data, args, resume=None, **keywords):
-        trainer = StatefulSFTTrainer(tiny_model, args, data, **keywords)
+        trainer = StatefulSFTTrainer(
+            short_model if len(data.tokenizer) == len(short) else tiny_model, args, data, **keywords
+        )
         trainer.train(resume_from_checkpoint=resume)
         return trainer
 

@@ -83,12 +83,12 @@ def run_command(line, monkeypatch):
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_examples_of_a_page_run_in_order(page, users_folder, tiny_model, monkeypatch):
-    models, variables = {SMOL: tiny_model, "$MODEL": tiny_model}, {"__name__": "page"}
+def test_the_examples_of_a_page_run_in_order(page, users_folder, short_model, monkeypatch):
+    models, variables = {SMOL: short_model, "$MODEL": short_model}, {"__name__": "page"}
     if SMOL_VLM in page.read_text():
         AutoProcessor.from_pretrained(SMOL_VLM, size={"longest_edge": 512}).save_pretrained("vision")
         models[SMOL_VLM] = "vision"
-    tokenizer = AutoProcessor.from_pretrained(models.get(SMOL_VLM, tiny_model))
+    tokenizer = AutoProcessor.from_pretrained(models.get(SMOL_VLM, short_model))
     for kind, text in blocks(page):
         for name, folder in models.items():
             text = text.replace(name, folder)

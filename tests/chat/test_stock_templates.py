@@ -18,6 +18,8 @@ from tuning.chat.template import ChatTemplate
 SOURCES = stock_templates()
 DATE = datetime.date(2026, 1, 1)
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+# These show a text only if it comes as a typed part.
+ONLY_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")
 PARAMETERS = {
     "type": "object",
     "properties": {"city": {"type": "string", "description": "Where."}},
@@ -54,7 +56,9 @@ def marked_by_transformers(name, messages):
     options = {"bos_token": "<s>", "eos_token": "</s>", "return_assistant_tokens_mask": True, **given.variables}
     # It would read today's date, whose length may differ from ours.
     source = re.sub(r"strftime_now\((.*?)\)", lambda call: repr(DATE.strftime(call[1][1:-1])), SOURCES[name])
-    return render_jinja_template([given.messages], chat_template=source, **options)[1][0]
+    parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in given.messages]
+    messages = parts if name.removesuffix("_training") in ONLY_PARTS else given.messages
+    return render_jinja_template([messages], chat_template=source, **options)[1][0]
 
 
 def covered(spans):

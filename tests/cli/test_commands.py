@@ -63,7 +63,7 @@ def test_schema(tuning):
 
 def test_each_listed_preset_prints_as_a_config(tuning):
     names = [line.split()[0] for line in tuning("presets")[1].splitlines()]
-    assert len(names) == 7
+    assert len(names) == 8
     for name in names:
         config = DataConfig.from_file(write("c.yaml", tuning("presets", name)[1]))
         assert config.datasets[0].shape == {"pretrain": "text"}.get(name, name)

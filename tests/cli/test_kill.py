@@ -23,9 +23,9 @@ Collator.torch_call = watched
 """
 
 
-def test_a_run_killed_in_its_first_epoch_and_after_looping_replays_nothing(tiny_model, monkeypatch):
+def test_a_run_killed_in_its_first_epoch_and_after_looping_replays_nothing(short_model, monkeypatch):
     flags = "--per-device-train-batch-size 2 --num-train-epochs 3 --learning-rate 0.01 --save-steps 3 --logging-steps 2"
-    words = ["train", "--data-path", write_jsonl("a.jsonl", sums(10)), "--model", tiny_model, *flags.split()]
+    words = ["train", "--data-path", write_jsonl("a.jsonl", sums(10)), "--model", short_model, *flags.split()]
     words += ["--plugin", write("killer.py", KILLER)]
 
     def run(name, out, kill_at, *more):

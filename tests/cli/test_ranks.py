@@ -34,10 +34,10 @@ Trainer.training_step = watched
 
 
 @pytest.fixture
-def steady_model(tiny_model):
+def steady_model(short_model):
     """Without dropout, whose random stream would differ between topologies."""
-    AutoConfig.from_pretrained(tiny_model, attention_dropout=0).save_pretrained("model")
-    for path in Path(tiny_model).iterdir():
+    AutoConfig.from_pretrained(short_model, attention_dropout=0).save_pretrained("model")
+    for path in Path(short_model).iterdir():
         if path.name != "config.json":
             Path("model", path.name).symlink_to(path)
     return "model"
@@ -134,9 +134,9 @@ trainer.end()
 """
 
 
-def test_on_two_ranks_a_plugin_resumes_each_and_metrics_see_each_example_once(tiny_model, mix, monkeypatch):
+def test_on_two_ranks_a_plugin_resumes_each_and_metrics_see_each_example_once(short_model, mix, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    done = launch("torchrun", 2, write("two.py", TWO_TRAINERS), tiny_model, mix)
+    done = launch("torchrun", 2, write("two.py", TWO_TRAINERS), short_model, mix)
     assert done.returncode == 0, done.stderr
     assert sorted(path.name for path in Path("out/checkpoint-2").glob("loader*")) == [
         "loader_state_0.pt",

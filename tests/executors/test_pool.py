@@ -137,6 +137,7 @@ import os, signal, sys, time
 from pathlib import Path
 import tuning.executors.choose, tuning.sources.chunk
 from tuning import DataConfig, DataProcessor, handler
+from tuning.processor import catalog_of
 from transformers import PreTrainedTokenizerFast
 
 tuning.executors.choose.BYTES_PER_WORKER, tuning.sources.chunk.CHUNK_BYTES = 100, 150

@@ -54,7 +54,7 @@ def test_an_export_reproduces_its_epochs_splits_packs_and_template(mixed, proces
     exported = processor(shutil.move(OUT, "moved"))
     assert batches(exported, "train", 2) == batches(mixed, "train", 2)
     assert batches(exported, "validation", 1) == batches(mixed, "validation", 1)
-    assert (exported.max_seq_length, exported.tokenizer.chat_template) == (64, TEMPLATE)
+    assert (exported.report()["max_seq_length"], exported.tokenizer.chat_template) == (64, TEMPLATE)
     assert "the export holds" not in caplog.text
 
 
@@ -85,7 +85,7 @@ def test_a_failure_while_writing_leaves_the_earlier_export_whole_and_no_new_one(
     write_export(processor(numbered("a.jsonl", 5)), OUT, 1)
     before = tree(OUT)
     doomed = processor(numbered("b.jsonl", 6))
-    doomed.sequence("train")
+    doomed.report()
     shutil.rmtree(".cache")
     for folder in (OUT, Path("new")):
         with pytest.raises(TuningError, match="cache was cleared"):

@@ -17,6 +17,7 @@ from trl import SFTTrainer
 from tests.support import config, history, numbered, numbers, sums, write, write_jsonl
 from tuning import StatefulSFTTrainer, TuningError
 from tuning.export.write import write_export
+from tuning.processor import catalog_of
 from tuning.trainer.stopping import add_stop_tokens
 
 
@@ -37,13 +38,14 @@ class Recorder:
 
 
 @pytest.fixture
-def mixed(processor):
+def mixed(processor, short):
     split = {"train": 0.8, "validation": 0.2}
     return processor(
         {"data_paths": [write_jsonl("sums.jsonl", sums(15))], "sampling": 2, "split": split},
         {"data_paths": [numbered("ids.jsonl", 10)], "sampling": 1, "split": split},
+        tokenizer=short,
         packing=True,
-        max_seq_length=64,
+        max_seq_length=96,
     )
 
 
@@ -136,7 +138,8 @@ def test_an_export_trains_to_the_same_losses_as_its_config(train, mixed, process
     write_export(mixed, Path("export"), 2)
     args = config(num_train_epochs=2, eval_strategy="epoch")
     ours, exported = (
-        [(e.get("loss"), e.get("eval_loss")) for e in history(train(d, args))] for d in (mixed, processor("export"))
+        [(e.get("loss"), e.get("eval_loss")) for e in history(train(d, args))]
+        for d in (mixed, processor("export", tokenizer=mixed.tokenizer))
     )
     assert ours == exported
     assert len(ours) > 10
@@ -210,9 +213,9 @@ def test_evaluation_without_validation_data_is_refused_before_training(processor
         StatefulSFTTrainer(tiny_model, config(eval_strategy="epoch"), processor(numbered("a.jsonl", 2)))
 
 
-def test_a_stock_trainer_takes_the_examples(train, mixed, tiny_model):
+def test_a_stock_trainer_takes_the_examples(train, mixed, short_model):
     args = config(max_steps=3, max_length=None, train_sampling_strategy="sequential")
-    models = [AutoModelForCausalLM.from_pretrained(tiny_model, attention_dropout=0) for _ in range(2)]
+    models = [AutoModelForCausalLM.from_pretrained(short_model, attention_dropout=0) for _ in range(2)]
     stock = SFTTrainer(models[0], args, train_dataset=mixed.dataset("train"), processing_class=mixed.tokenizer)
     ours = StatefulSFTTrainer(models[1], config(max_steps=3), mixed)
     assert stock.train().training_loss == ours.train().training_loss
@@ -265,9 +268,8 @@ def test_a_base_model_given_chatml_is_saved_with_it_and_stops_at_its_token(proce
 
 def test_a_closing_that_is_no_token_becomes_a_stop_string(processor, gpt2, smol, caplog):
     generation = GenerationConfig(eos_token_id=gpt2.eos_token_id)
-    add_stop_tokens(
-        generation, processor(write_jsonl("a.jsonl", sums(1)), tokenizer=gpt2, chat_template=smol.chat_template)
-    )
+    data = processor(write_jsonl("a.jsonl", sums(1)), tokenizer=gpt2, chat_template=smol.chat_template)
+    add_stop_tokens(generation, catalog_of(data))
     assert (generation.eos_token_id, generation.stop_strings) == (gpt2.eos_token_id, ["<|im_end|>"])
     assert "no single token" in caplog.text
 

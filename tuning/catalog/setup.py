@@ -65,7 +65,7 @@ class Setup:
             chat_template_kwargs=settings.chat_template_kwargs | dataset.chat_template_kwargs,
             response_template=dataset.response_template or settings.response_template,
             instruction_template=dataset.instruction_template or settings.instruction_template,
-            reads_images=dataset.shape in (None, "vision"),
+            reads_images=dataset.shape in (None, "vision") or bool(dataset.columns.images),
             allow_image_urls=settings.allow_image_urls,
         )
         return Recipe(

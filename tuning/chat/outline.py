@@ -125,7 +125,7 @@ class Outline:
         results = messages[max(caller, len(opening)) : index] if index and messages[index - 1]["role"] == "tool" else []
         key = index if results else 0
         if key not in self._prompts:
-            texts = [{**m, "content": stand_in(0)} if IMAGE in m["content"] else m for m in opening + results]
+            texts = [{**m, "content": stand_in(0)} if IMAGE in (m["content"] or "") else m for m in opening + results]
             self._prompts[key] = self._dialect.prompt_after(texts)
         return self._prompts[key]
 

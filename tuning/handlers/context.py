@@ -49,6 +49,11 @@ class Context:
     image_files: dict[tuple[int, str], tuple[str, str]] = field(default_factory=dict)
     """From a row's number and a name in it to the file's place and digest."""
 
+    @property
+    def expects_images(self) -> bool:
+        """Then `<image>` in a text is a placeholder, and no column of images may get lost."""
+        return self.options.reads_images and self.encoder.expander is not None
+
     def stop_ids(self) -> list[int]:
         """Where a reply may end. Tokenized rows don't say, so any control token will do."""
         stops = [Document(stop, add_bos=False, add_eos=False) for stop in sorted(self.stops)]

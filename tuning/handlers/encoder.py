@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
@@ -105,18 +105,21 @@ class Encoder:
 
     def _example(self, document: Document, tokens: Tokens) -> Example:
         ids, labels = tokens
-        spans, images = document.spans, document.images
-        if images:
-            covered = self.engines.reference([Text(document.text, document.covered)])[0].labels != UNTRAINED
-            labels, after_images = np.where(covered, UNTRAINED, labels), int(covered[::-1].argmax())
+        spans = document.spans
         if document.add_bos and self._bos and ids[:1].tolist() != self._bos:
             ids, labels = _joined(self._bos, ids), _joined(self._bos if spans is None else [UNTRAINED], labels)
-        if images:
-            images = images._replace(end=len(ids) - after_images)
         if document.add_eos and not document.text.rstrip().endswith(self.eos_token):
             trained = spans is None or any(end >= len(document.text) for _, end in spans)
             ids, labels = _joined(ids, self._eos), _joined(labels, self._eos if trained else [UNTRAINED])
-        return Example(ids, labels, np.array([len(ids)]), images)
+        example = Example.single(ids, labels)
+        return self._with_images(example, document, document.images) if document.images else example
+
+    def _with_images(self, example: Example, document: Document, images: Images) -> Example:
+        """Their tokens are those that would be trained if the spans were theirs."""
+        [marked] = self.encode([Document(document.text, document.covered, document.add_bos, False)], Usage(fast=False))
+        covered, labels = np.flatnonzero(marked.labels != UNTRAINED), example.labels.copy()
+        labels[covered] = UNTRAINED
+        return replace(example, labels=labels, images=images._replace(end=int(covered[-1]) + 1))
 
     def required_expander(self) -> Expander:
         if not self.expander:

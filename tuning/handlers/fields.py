@@ -17,8 +17,6 @@ from tuning.sources.chunk import Row
 class Fields:
     row: Row
     columns: dict[str, str]
-    reads_images: bool
-    """Whether `<image>` in its text is a placeholder."""
 
     def __contains__(self, role: str) -> bool:
         return role in self.columns

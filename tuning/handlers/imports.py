@@ -19,7 +19,7 @@ def with_imports(file: Path, module: str) -> Iterator[Path]:
     package, files = module.partition(".")[0], [file]
     for path in files:
         yield path
-        for name, folders in _imports(path) if package != "tuning" else ():
+        for name, folders in _imports(path):
             found = _module_files(name, folders) if name.partition(".")[0] != "tuning" else ()
             own = folders is not sys.path or name.partition(".")[0] == package
             files += [new for new in found if new not in files and (own or not is_installed(new))]

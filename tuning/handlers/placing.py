@@ -32,7 +32,7 @@ def placed_in_messages(messages: list[Message], fields: Fields, context: Context
     parts = [part for message in messages if "images" in message for part in message["images"]]
     if parts or listed:
         context.encoder.required_expander()
-    elif not _expects_images(fields, context):
+    elif not context.expects_images:
         return messages, []
     placed = [{key: value for key, value in message.items() if key != "images"} for message in messages]
     asking = [message for message in placed if message["role"] != "assistant"]
@@ -51,7 +51,7 @@ def placed_in_messages(messages: list[Message], fields: Fields, context: Context
 def placed_in_text(text: str, fields: Fields, context: Context) -> tuple[str, list[Any]]:
     """For text that no template renders. It gets the processor's token at once."""
     if not (listed := images_of(fields)):
-        _check_count(text.count(PLACEHOLDER) if _expects_images(fields, context) else 0, 0)
+        _check_count(text.count(PLACEHOLDER) if context.expects_images else 0, 0)
         return text, []
     token = context.encoder.required_expander().token
     if token != PLACEHOLDER and token in text:  # It is as a template wrote it.
@@ -60,10 +60,6 @@ def placed_in_text(text: str, fields: Fields, context: Context) -> tuple[str, li
         text = PLACEHOLDER * len(listed) + text
     _check_count(text.count(PLACEHOLDER), len(listed))
     return text.replace(PLACEHOLDER, context.encoder.framed_image_token), listed
-
-
-def _expects_images(fields: Fields, context: Context) -> bool:
-    return fields.reads_images and context.encoder.expander is not None
 
 
 def _filled(parts: list[Any], listed: list[Any]) -> list[Any]:

@@ -42,7 +42,7 @@ def _images(fields: Fields, ids: Ints, context: Context) -> Images | None:
     if images and PROCESSOR_TEXT in fields:
         document = expanded(Document(fields.text(PROCESSOR_TEXT)), images, context)
         return document.images and document.images._replace(end=len(ids))
-    if expander and ((images and fields.reads_images) or np.isin(ids, expander.token_ids).any()):
+    if expander and ((images and context.expects_images) or np.isin(ids, expander.token_ids).any()):
         raise TuningError(
             "the row has images or their tokens, but was tokenized without the model's processor. "
             "Give its text or its messages instead, with no handler that tokenizes."

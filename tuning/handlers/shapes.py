@@ -101,9 +101,9 @@ class Layout:
         """An optional column may first appear in any row. Where it is null or blank, it is absent."""
         columns = self._columns_among(tuple(row))
         if len(columns) == len(required := self.form.required):
-            return Fields(row, columns, self.reads_images)
+            return Fields(row, columns)
         present = {role: name for role, name in columns.items() if role in required or not is_blank(row.get(name))}
-        return Fields(row, present, self.reads_images)
+        return Fields(row, present)
 
     @cached_property
     def _columns_among(self) -> Callable[[tuple[str, ...]], dict[str, str]]:

@@ -80,7 +80,7 @@ class Step:
         if not self.handler.is_built_in and not row.keys() <= result.keys():
             return result  # It didn't pass the row on, but chose each of these columns.
         if self.remove_columns == "all":
-            images = IMAGE_ROLES if context.encoder.expander and context.options.reads_images else ()
+            images = IMAGE_ROLES if context.expects_images else ()
             names = row.keys() - {find_column(row, name) for name in (*self.spared, *images)}
         else:
             names = {found for name in self.remove_columns if (found := find_column(row, name))}

@@ -19,7 +19,7 @@ from tuning.spec.dataset import DataSetConfig
 from tuning.spec.fms import translated
 from tuning.spec.model import Model, explain, mistake, text_keys
 from tuning.spec.settings import ProcessorConfig
-from tuning.spec.yaml_file import Origin, read_document, read_text
+from tuning.spec.yaml_file import Origin, read_text, read_values
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 
@@ -36,7 +36,7 @@ class DataConfig(Model):
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Read a YAML or JSON config."""
         file = as_path(os.fspath(path))
-        values, origin = read_document(file, text_keys())
+        values, origin = read_values(file, text_keys())
         config = cls._validated(values, origin)
         return cls._validated(_anchored(config, file.parent), origin)
 

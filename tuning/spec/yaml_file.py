@@ -18,7 +18,7 @@ Moves = dict[Keys, Keys]
 """From the keys that a value has now to those under which it was written."""
 
 # What stands under these is the user's own, whatever its keys are called.
-_FREE_FORM = ("arguments", "load_kwargs", "chat_template_kwargs")
+_FREE_FORM = ("arguments", "load_kwargs", "chat_template_kwargs", "image_processor_kwargs")
 _LOST_TO_A_COMMENT = re.compile(r"^[ -]*+((?:response_|instruction_)?template|system_prompt): +#", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 _HINTS = {
@@ -53,7 +53,7 @@ class Origin:
         return ", ".join(str(part) for part in (self.path, next(lines, ""), dotted) if part) or "config"
 
 
-def read_document(path: Path, text_keys: Collection[str]) -> tuple[Any, Origin]:
+def read_values(path: Path, text_keys: Collection[str]) -> tuple[Any, Origin]:
     """A value under one of `text_keys` stays as it was typed, even if it is `007` or `no`."""
     text = read_text(path)
     try:
