@@ -7,6 +7,7 @@ CONFIG_NODES = 100_000
 ROW_BYTES = 64 << 20
 DEPTH = 100
 IMAGE_PIXELS = 80_000_000
+ROW_PIXELS = 400_000_000
 
 TOO_DEEP = f"it is nested deeper than the limit of {DEPTH} levels"
 

@@ -181,6 +181,13 @@ def test_no_handler_loses_the_images_without_a_word(examples, llava, removed):
     assert example["images"] == [FILE]
 
 
+def test_the_pixels_of_a_row_are_limited_too(examples, llava, monkeypatch):
+    monkeypatch.setattr("tuning.handlers.expansion.ROW_PIXELS", 2 * 24 * 16)
+    assert len(examples([asked([BASE64] * 2)], llava)[0]["images"]) == 2
+    with pytest.raises(TuningError, match="the row's images have more pixels than the limit"):
+        examples([asked([BASE64] * 3)], llava, {"cache_dir": "other"})
+
+
 def test_image_tokens_without_their_image_are_refused(examples, llava):
     with pytest.raises(TuningError, match="tokenized without the model's processor"):
         examples([{"input_ids": [5, llava.image_token_id, 6]}], llava)

@@ -61,17 +61,8 @@ def bind_steps(config: DataConfig, index: int) -> list[Step]:
     if dataset.filter:
         with located(origin.place([*keys, "filter"])):
             compiled(dataset.filter, is_condition=True)
-        steps.insert(
-            0,
-            Step(
-                "filter",
-                Handler(keep_if, "", Traits(only_drops=True)),
-                {"source": dataset.filter},
-                [],
-                [],
-                is_listed=False,
-            ),
-        )
+        keeping = Handler(keep_if, "", Traits(only_drops=True))
+        steps.insert(0, Step("filter", keeping, {"source": dataset.filter}, [], [], is_listed=False))
     for role, template in dataset.columns.templates.items():
         with located(origin.place([*keys, "columns", role, "template"])):
             compiled(template)

@@ -134,10 +134,8 @@ class Encoder:
     @cached_property
     def framed_image_token(self) -> str:
         """With what the chat template writes around it, where that can be told."""
-        token, framed = (
-            self.required_expander().token,
-            Conversation([{"role": "user", "content": f"\1{IMAGE}\2"}], images=[None]),
-        )
+        token = self.required_expander().token
+        framed = Conversation([{"role": "user", "content": f"\1{IMAGE}\2"}], images=[None])
         with suppress(TuningError):
             if token in (between := self.masker(framed).render(framed).partition("\1")[2].partition("\2")[0]):
                 return between

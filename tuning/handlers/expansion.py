@@ -10,6 +10,7 @@ from tuning.examples import Images
 from tuning.handlers.context import Context
 from tuning.handlers.encoder import Document
 from tuning.images.files import ImageFile, digest_of, embedded, is_fetched, location, read_file
+from tuning.limits import ROW_PIXELS
 
 if TYPE_CHECKING:
     from tuning.images.pixels import Picture
@@ -46,11 +47,13 @@ def _loaded(images: Sequence[Any], context: Context) -> list[tuple[ImageFile, "P
     """Each is decoded, so that a broken one is a bad row now and no crash in training."""
     from tuning.images.pixels import Picture, decoded, encoded
 
-    loaded = []
+    loaded, pixels = [], 0
     for number, image in enumerate(images, 1):
         file, data = _file(encoded(image) if isinstance(image, Picture) else image, context)
         with located(f"the image {file.path or number}"):
-            loaded.append((file, decoded(data)))
+            loaded.append((file, picture := decoded(data)))
+        if (pixels := pixels + picture.width * picture.height) > ROW_PIXELS:
+            raise TuningError(f"the row's images have more pixels than the limit of {ROW_PIXELS:,}. Scale them down.")
     return loaded
 
 
