@@ -210,3 +210,11 @@ def test_flags_that_fail_as_training_starts_give_no_traceback(tuning, tiny_model
     )
     assert status == 1
     assert errors.splitlines()[-1].startswith("error: ")
+
+
+def test_a_metric_that_no_evaluation_gives_is_a_clear_error(tuning, short_model):
+    paths = ["--data-path", write_jsonl("a.jsonl", sums(2)), "--validation-data-path", write_jsonl("b.jsonl", sums(1))]
+    flags = ["--max-steps", 1, "--eval-steps", 1, "--save-steps", 1, "--metric-for-best-model", "bleu"]
+    status, _, errors = tuning("train", *paths, "--model", short_model, "--output-dir", "out", *flags)
+    assert status == 1
+    assert "eval_bleu" in errors.splitlines()[-1]

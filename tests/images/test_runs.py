@@ -12,7 +12,7 @@ from trl import SFTTrainer
 
 from examples.draw_sample import draw_sample
 from tests.support import config, exported, history, illustrated, launch, run_tuning, sums, write_jsonl
-from tuning import StatefulSFTTrainer, TuningError
+from tuning import StatefulSFTTrainer, TuningError, experimental
 from tuning.processor import catalog_of
 
 
@@ -118,6 +118,12 @@ def test_text_and_image_rows_train_together_and_a_resumed_run_logs_the_same(mixe
     start.save_pretrained("whole/checkpoint-3")  # Under the names that its weights once had.
     with pytest.raises(TuningError, match="the model has no place for"):
         run("again", "whole/checkpoint-3")
+
+
+def test_a_plugin_that_builds_on_our_loader_gets_a_collator_for_images(mixed, monkeypatch):
+    monkeypatch.setattr(experimental, "_BUILDERS", {})
+    experimental.register_dataloader("mine")(lambda data, collate_fn: data.dataloader(4, collate_fn=collate_fn))
+    assert same(mixed(type="mine").dataloader(4), mixed().dataloader(4))
 
 
 def test_a_stock_trainer_takes_the_dataset_with_our_collator(mixed, tiny_llava, llava):

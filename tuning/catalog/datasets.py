@@ -47,7 +47,9 @@ class Catalog(Setup):
 
     @property
     def has_images(self) -> bool:
-        return bool(self.processor) and any(dataset.tally.shape == "vision" for dataset in self.opened)
+        """A plug-in loader is given its collator before anything is read, and may yet come upon some."""
+        shapes = [dataset.tally.shape for dataset in self.opened]
+        return bool(self.processor) and ("vision" in shapes or not (shapes or self.packed))
 
     @property
     def stop_tokens(self) -> list[str]:
