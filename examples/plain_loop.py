@@ -5,6 +5,7 @@ torchrun --nproc-per-node 3 examples/plain_loop.py --checkpoint out/loop --steps
 """
 
 import argparse
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -43,10 +44,7 @@ def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: 
     return total.item()
 
 
-def main() -> None:
-    flags = parse_flags()
-    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("gloo", **alone)
+def train(flags: argparse.Namespace) -> None:
     data = DataProcessor(DataConfig.from_file(flags.data_config), AutoTokenizer.from_pretrained(flags.model))
     loader = data.dataloader(flags.batch_size, epochs=None)
     model = DistributedDataParallel(AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32))
@@ -64,6 +62,15 @@ def main() -> None:
         if dist.get_rank() == 0:
             print(f"loss {loss:.6f}")
     dcp.save(state(), checkpoint_id=flags.checkpoint)
+
+
+def main() -> None:
+    flags = parse_flags()
+    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("gloo", **alone)
+    train(flags)
+    # A DDP model that outlives the group ends it while holding Python's lock, for which a gloo thread may be waiting.
+    gc.collect()
     dist.destroy_process_group()
 
 
