@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# The first of the visible GPUs. TRL refuses to train on several from one process.
+ONE_GPU := CUDA_VISIBLE_DEVICES=$$(echo $${CUDA_VISIBLE_DEVICES:-0} | cut -d, -f1)
 
-.PHONY: install demo lint quick test benchmark format
+.PHONY: install demo lint quick test gpu-test benchmark format
 
 install: $(INSTALLED)
 
@@ -28,6 +30,11 @@ quick: lint
 
 test: lint
 	$(PYTEST)
+
+gpu-test: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU, so nothing is run.")'
+	$(ONE_GPU) $(BIN)/pytest -rs tests/test_gpu.py
+	$(ONE_GPU) $(BIN)/python -m benchmarks.waiting
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks

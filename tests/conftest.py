@@ -13,9 +13,18 @@ import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoTokenizer,
+    CLIPImageProcessorPil,
+    LlamaConfig,
+    LlamaForCausalLM,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    LlavaProcessor,
+    PreTrainedTokenizerFast,
+)
 
-from tests.support import GPT2, GRANITE, SMOL, join_streams, write_jsonl
+from tests.support import GPT2, GRANITE, SMOL, join_streams, stock_templates, write_jsonl
 from tuning import DataConfig, DataProcessor, StatefulSFTTrainer
 from tuning.transform.handlers import registry
 
@@ -82,6 +91,32 @@ def tiny_model(tmp_path_factory, smol):
 @pytest.fixture(scope="session")
 def short_model(tmp_path_factory, short):
     return saved_model(tmp_path_factory.mktemp("model"), short)
+
+
+@pytest.fixture(scope="session")
+def llava():
+    """Four tokens an image. Its template takes only typed parts and writes no BOS, which its tokenizer adds."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOL, add_bos_token=True)
+    tokenizer.add_tokens(["<image>", "</s>"], special_tokens=True)
+    images = CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+    return LlavaProcessor(
+        images, tokenizer, 8, "default", stock_templates()["llava_next"], num_additional_image_tokens=1
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny_llava(tmp_path_factory, llava):
+    """The folder of a random model, with that processor."""
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8, **sizes},
+        text_config={"model_type": "llama", "vocab_size": len(llava.tokenizer), "attention_dropout": 0.1, **sizes},
+        image_token_index=llava.image_token_id,
+    )
+    torch.manual_seed(0)
+    LlavaForConditionalGeneration(config).save_pretrained(folder := tmp_path_factory.mktemp("llava"))
+    llava.save_pretrained(folder)
+    return str(folder)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-"""Run torchrun or `accelerate launch` with two or more gloo ranks, listening on loopback alone.
+"""Run torchrun, `accelerate launch` or deepspeed with two or more gloo ranks, listening on loopback alone.
 
-python tests/launch.py torchrun|accelerate RANKS ARGUMENT...
+python tests/launch.py torchrun|accelerate|deepspeed RANKS ARGUMENT...
 """
 
 import os
@@ -20,6 +20,11 @@ if launcher == "torchrun":
     from torch.distributed.run import main
 
     flags = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
+elif launcher == "deepspeed":
+    from deepspeed.launcher.runner import main
+
+    os.environ |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}  # Or rank 0 would listen.
+    flags = f"--num_gpus {ranks} --master_addr 127.0.0.1 --master_port {port}"
 else:
     from accelerate.commands.launch import main
 

@@ -63,6 +63,7 @@ TRAINER_PRIVATES = {
     "_total_train_tokens",
     "_tr_loss",
 }
+MODEL_PRIVATES = {"_attn_implementation"}
 PYTHON_PRIVATES = {"_actions", "_asdict", "_exit", "_fields", "_register_atexit", "_replace"}
 
 # A step of the stock trainer has two of these rows, of four tokens each.
@@ -155,7 +156,7 @@ def test_no_private_name_of_another_package_is_used_that_these_tests_dont_know()
         defined |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         defined |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
         defined |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    assert private(used - defined) - PYTHON_PRIVATES - TRAINER_PRIVATES == set()
+    assert private(used - defined) - PYTHON_PRIVATES - MODEL_PRIVATES - TRAINER_PRIVATES == set()
 
 
 # The trainer of transformers and TRL.
@@ -346,6 +347,10 @@ def test_a_model_without_a_cache_or_a_mask_keeps_documents_apart_by_their_positi
     model = tiny().eval()
     packed = model(torch.tensor([[5, 6, 7, 8, 9]]), position_ids=torch.tensor([[0, 1, 2, 0, 1]]), use_cache=False)
     torch.testing.assert_close(packed.logits[:, 3:], model(torch.tensor([[8, 9]])).logits)
+
+
+def test_a_models_config_names_the_attention_that_it_got():
+    assert tiny().config._attn_implementation == "sdpa"
 
 
 def test_a_model_is_saved_under_older_names_unless_it_is_told_not_to():

@@ -23,8 +23,8 @@ RECORDS = sorted((ROOT / "architecture_records").glob("*.md"))
 # They start this suite, or a cluster. `tests/cache` has one of those.
 NOT_RUN = ("make ", "source ", "MODEL=", "ray start ", "RAY_ADDRESS=")
 # Launchers and S3 have their own tests too. Here it is the rest of the line that counts.
-LAUNCHER = re.compile(r"^(torchrun|accelerate launch) .*?-m ")
-STAND_INS = {"s3://corpus/": "", "s3://": "memory://"}
+LAUNCHER = re.compile(r"^(torchrun|accelerate launch|deepspeed) .*?-(m|-module) ")
+STAND_INS = {"s3://corpus/": "", "s3://": "memory://", "--deepspeed zero3.json ": ""}
 
 
 @pytest.fixture

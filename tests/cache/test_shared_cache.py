@@ -7,11 +7,15 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
+import pyarrow as pa
 import pytest
 
 from tests.support import flat, numbered
 from tuning import handler
+from tuning.cache.executors import choose_executor
 from tuning.cache.folder import Cache
+from tuning.spec.settings import ProcessorConfig
 
 pytestmark = pytest.mark.slow
 
@@ -76,3 +80,43 @@ def test_a_rank_that_is_lost_with_a_chunk_blocks_nobody(quick, dataset, monkeypa
         assert stuck.is_alive() != dies
     finally:
         stuck.kill()
+
+
+def test_the_file_of_the_first_writer_stays_in_place():
+    """Another machine may have mapped it, and on NFS would die if it were replaced."""
+    cache = Cache.at(None)
+    path = cache.path("key")
+
+    def make_while_another_writes():
+        cache.fetch(path, lambda: [pa.record_batch({"writer": ["first"]})])
+        return [pa.record_batch({"writer": ["second"]})]
+
+    batch, _ = cache.fetch(path, make_while_another_writes)
+    assert batch.to_pylist() == [{"writer": "first"}]
+    assert cache.files() == [path]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_no_file_that_may_be_evicted_is_mapped(quick, small_windows, streaming):
+    batches = iter(quick(numbered("a.jsonl", 40), streaming=streaming).dataloader(1))
+    next(batches)
+    mapped = [one.path for one in psutil.Process().memory_maps() if one.path.startswith(str(Cache.at(None).folder))]
+    assert bool(mapped) != streaming
+
+
+@pytest.mark.parametrize(
+    ("environment", "workers"),
+    [
+        ({}, 16),
+        ({"LOCAL_WORLD_SIZE": "8", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}, 2),
+        ({"LOCAL_SIZE": "4"}, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_CPUS_ON_NODE": "16"}, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4", "SLURM_CPUS_ON_NODE": "64"}, 16),
+    ],
+    ids=["alone", "torchrun", "deepspeed", "srun", "srun that binds"],
+)
+def test_ranks_share_out_the_cores_under_any_launcher(monkeypatch, environment, workers):
+    monkeypatch.setattr("loky.cpu_count", lambda: 16)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert choose_executor(ProcessorConfig(), 1 << 30).workers == workers

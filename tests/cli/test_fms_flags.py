@@ -16,7 +16,7 @@ from trl import ModelConfig, SFTConfig
 
 from tests.support import GPT2, chat, sums, trained, write, write_jsonl
 from tuning.cli.flags import normalized
-from tuning.cli.train import parse_trl_flags
+from tuning.cli.trl_flags import parse_trl_flags
 
 EOS = "<|im_end|>"
 TWEET = {"input": "Late again", "output": "complaint", "Tweet text": "x"}

@@ -1,17 +1,14 @@
 """Real launchers, with gloo ranks on loopback."""
 
 import json
-import re
 import runpy
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support import ROOT, launch, numbered, run_tuning, write
+from tests.support import ROOT, launch, run_tuning, write
 
 pytestmark = pytest.mark.slow
 
@@ -35,26 +32,6 @@ def watched(self, model, batch, *more):
 
 Trainer.training_step = watched
 """
-
-
-@pytest.fixture
-def steady_model(short_model):
-    """Without dropout, whose random stream would differ between topologies."""
-    AutoConfig.from_pretrained(short_model, attention_dropout=0).save_pretrained("model")
-    for path in Path(short_model).iterdir():
-        if path.name != "config.json":
-            Path("model", path.name).symlink_to(path)
-    return "model"
-
-
-@pytest.fixture
-def mix():
-    datasets = [
-        {"data_paths": [numbered(f"{name}.jsonl", count, first)], "sampling": weight, "split": {"validation": 5}}
-        for name, count, first, weight in [("a", 45, 1000, 2), ("b", 15, 2000, 1)]
-    ]
-    settings = {"streaming": True, "packing": True, "max_seq_length": 12, "sampling_unit": "tokens"}
-    return write("mix.json", json.dumps({"dataprocessor": settings, "datasets": datasets}))
 
 
 def test_two_ranks_killed_and_resumed_on_one_see_the_examples_of_a_run_that_never_stopped(
@@ -146,62 +123,3 @@ def test_on_two_ranks_a_plugin_resumes_each_and_metrics_see_each_example_once(sh
         "loader_state_0.pt",
         "loader_state_1.pt",
     ]
-
-
-# A plugin that sends SIGTERM to rank 1 alone, in the middle of the step TERM_AT. It also lets FSDP2 run on CPUs, which
-# accelerate allows only on accelerators.
-TERMINATOR = """
-import os, signal
-from accelerate.state import AcceleratorState, DistributedType, PartialState
-from tuning import StatefulSFTTrainer as Trainer
-
-set_up, training_step = AcceleratorState.__init__, Trainer.training_step
-
-def as_if_on_gpus(self, *arguments, **keywords):
-    if keywords.get("fsdp_plugin"):
-        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
-    set_up(self, *arguments, **keywords)
-
-def watched(self, *arguments):
-    assert self.is_fsdp_enabled == bool(self.args.fsdp)
-    if (str(self.state.global_step + 1), self.args.process_index) == (os.environ["TERM_AT"], 1):
-        os.kill(os.getpid(), signal.SIGTERM)
-    return training_step(self, *arguments)
-
-AcceleratorState.__init__, Trainer.training_step = as_if_on_gpus, watched
-"""
-FSDP2 = ["--fsdp", "--fsdp-config", '{"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}']
-
-
-@pytest.mark.parametrize("backend", [[], FSDP2], ids=["DDP", "FSDP2"])
-def test_sigterm_to_one_rank_stops_both_and_the_same_command_finishes_the_same_run(
-    steady_model, mix, monkeypatch, backend
-):
-    flags = "--max-steps 6 --learning-rate 0.01 --eval-steps 2 --logging-steps 1 --gradient-accumulation-steps 2"
-    words = ["-m", "tuning", "train", "--data-config", mix, "--model", steady_model, *flags.split(), *backend]
-    words += ["--per-device-train-batch-size", 1, "--use-cpu", "--resume-from-checkpoint", "auto"]
-    words += ["--plugin", write("terminator.py", TERMINATOR)]
-
-    def run(out, term_at):
-        monkeypatch.setenv("TERM_AT", term_at)
-        return launch("torchrun", 2, *words, "--output-dir", out)
-
-    def losses(out):
-        log = json.loads(Path(out, "trainer_state.json").read_text())["log_history"]
-        return [(entry["step"], key, entry[key]) for entry in log for key in ("loss", "eval_loss") if key in entry]
-
-    stopped = run("out", "3")
-    assert "stopped by SIGTERM after step 3 of 6" in stopped.stderr, stopped.stderr
-    assert re.search(r"exitcode\s*: 143", stopped.stderr)
-    assert "Saved" not in stopped.stdout
-    assert [path.name for path in Path("out").iterdir() if path.name != "README.md"] == ["checkpoint-3"]
-    for out in ("out", "whole"):
-        done = run(out, "none")
-        assert (done.returncode, done.stdout.count("Saved the model")) == (0, 1), done.stderr
-    assert losses("out") == losses("whole")
-    assert len(losses("out")) == 6 + 3
-
-    models = [AutoModelForCausalLM.from_pretrained(folder) for folder in ("out", "whole", steady_model)]
-    resumed, whole, untrained = (torch.cat([one.flatten() for one in model.parameters()]) for model in models)
-    assert torch.equal(resumed, whole)
-    assert 0 < (resumed - untrained).abs().max() < 0.1

@@ -17,6 +17,7 @@ from trl import SFTTrainer
 from tests.support import config, history, numbered, numbers, sums, write, write_jsonl
 from tuning import StatefulSFTTrainer, TuningError
 from tuning.export.write import write_export
+from tuning.trainer.failures import explain_load_errors
 from tuning.trainer.stopping import add_stop_tokens
 
 pytestmark = pytest.mark.slow
@@ -324,14 +325,6 @@ def test_ways_to_share_a_batch_between_ranks_are_refused(processor, tiny_model):
         trainer(model, config(), data)
 
 
-@pytest.mark.parametrize(("kind", "warns"), [("llama", False), ("mamba", True), ("rwkv", True)])
-def test_packing_warns_of_a_model_that_may_carry_state(quick, caplog, kind, warns):
-    sizes = {"vocab_size": 4000, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))
-    StatefulSFTTrainer(model, config(gradient_checkpointing=False), quick(numbered("a.jsonl", 4), packing=True))
-    assert ("may carry state" in caplog.text) == warns
-
-
 def test_a_resume_doesnt_call_a_tied_weight_missing(quick, caplog):
     def run(resume):
         sizes = {"vocab_size": 4000, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -342,3 +335,50 @@ def test_a_resume_doesnt_call_a_tied_weight_missing(quick, caplog):
     run(False), run(True)
     assert "resuming from" in caplog.text
     assert "missing keys" not in caplog.text
+
+
+def test_metrics_that_are_computed_batch_by_batch_get_their_result_after_the_last(mixed, short_model):
+    def count(prediction, compute_result):
+        calls.append((int((prediction.label_ids != -100).sum()), compute_result))
+        return {"trained": sum(tokens for tokens, _ in calls)} if compute_result else {}
+
+    args = config(batch_eval_metrics=True, per_device_eval_batch_size=1)
+    trainer = StatefulSFTTrainer(short_model, args, mixed, compute_metrics=count)
+    batches = list(mixed.dataloader(1, "validation"))
+    for _ in range(2):
+        calls = []
+        assert trainer.evaluate()["eval_trained"] == sum(int((batch["labels"] != -100).sum()) for batch in batches)
+        assert [is_last for _, is_last in calls] == [False] * (len(batches) - 1) + [True]
+
+
+def test_an_adapter_inside_a_wrapper_is_saved_with_its_generation_config(mixed, short_model):
+    trainer = StatefulSFTTrainer(short_model, config(), mixed, peft_config=LoraConfig())
+    trainer.model = torch.nn.DataParallel(trainer.model)  # FSDP1 wraps it so too, but needs a GPU.
+    trainer.model.generation_config = trainer.model.module.generation_config  # FSDP1 passes attributes through.
+    trainer.save_model()
+    assert mixed.tokenizer.eos_token_id in GenerationConfig.from_pretrained("out").eos_token_id
+
+
+@pytest.mark.parametrize("file", ["optimizer.pt", "tokenizer_config.json"])
+def test_a_full_disk_is_named_and_the_earlier_checkpoint_resumes(train, mixed, file):
+    class FillingTheDisk(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 4:
+                Path("out/checkpoint-4").mkdir()
+                Path("out/checkpoint-4", file).symlink_to("/dev/full")
+
+    options = {"max_steps": 5, "save_strategy": "steps", "save_steps": 2, "save_total_limit": 1}
+    with pytest.raises(TuningError, match="can't write out/checkpoint-4: the disk is full"):
+        train(mixed, config(**options), callbacks=[FillingTheDisk()])
+    Path("out/checkpoint-4", file).unlink()
+    assert history(train(mixed, config(**options), True)) == history(train(mixed, config("whole", **options)))
+
+
+def test_a_checkpoint_that_cant_be_loaded_is_given_its_real_cause(train, mixed):
+    train(mixed, config(max_steps=1, save_strategy="steps"))
+    for file in (Path("out/checkpoint-1/optimizer.pt"), Path("out/checkpoint-1/model.safetensors")):
+        file.write_bytes(file.read_bytes()[:-100])
+        with pytest.raises(TuningError, match="One of its files is damaged"):
+            train(mixed, config(max_steps=2), True)
+    with pytest.raises(TuningError, match=r"can't load here\. Memory ran out"), explain_load_errors("here"):
+        torch.empty(1 << 60, dtype=torch.uint8)

@@ -13,7 +13,7 @@ class BoundedCache:
     """Keeps the windows that this process holds, and one more for each dataset, which other ranks may still need."""
 
     def __init__(self, parent: Cache, dataset_count: int) -> None:
-        self.cache = Cache(parent.folder / STREAMED)
+        self.cache = Cache(parent.folder / STREAMED, evicts=True)
         self._dataset_count = dataset_count
         self._held: weakref.WeakSet[ExampleStore] = weakref.WeakSet()
         self._lock = threading.Lock()

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import re
 
 from tuning.cache.job import Executor
 from tuning.spec.settings import ProcessorConfig
@@ -11,6 +12,8 @@ from tuning.spec.settings import ProcessorConfig
 BYTES_PER_WORKER = 2 << 20
 # A stream's workers stay for the whole run, and these outrun any training.
 _STREAM_WORKERS = 8
+# Where torchrun and accelerate, deepspeed, and mpirun say how many ranks they have started on this machine.
+_RANKS_ON_THIS_MACHINE = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 def choose_executor(settings: ProcessorConfig, size: int) -> Executor:
@@ -37,4 +40,13 @@ def _own_cores() -> int:
     """This rank's share of the machine's cores."""
     import loky
 
-    return max(1, int(loky.cpu_count()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    cores = int(loky.cpu_count())
+    for name in _RANKS_ON_THIS_MACHINE:
+        if name in os.environ:
+            return max(1, cores // int(os.environ[name]))
+    # srun may have bound each task to its share already, so it is the job's cores that are divided. It writes the
+    # tasks of all machines, as in "8(x3),4", and the first number is the greatest.
+    if tasks := re.match(r"\d+", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
+        job_cores = int(os.environ.get("SLURM_CPUS_ON_NODE", cores))
+        return max(1, min(cores, job_cores // int(tasks[0])))
+    return cores

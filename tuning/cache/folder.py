@@ -1,15 +1,20 @@
 """The cache's folder: one immutable Arrow file for each result, named by a digest of all that went into it.
 
-Many processes may share the folder. A file appears by rename, so a reader sees all of it or nothing. A lock beside it
-only saves work: two processes that both write a file write the same. A file that is found damaged is written again.
+Many processes may share the folder. A file gets its name only when it is complete, so a reader sees all of it or
+nothing. A lock beside it only saves work: two processes that both write a file write the same. A file that is found
+damaged is written again.
+
+On NFS, a process dies of SIGBUS if another machine replaces or deletes a file that it has mapped. So a good file is
+never replaced, and one that may be evicted is never mapped.
 """
 
+import errno
 import json
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -37,7 +42,7 @@ _CACHE_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(arrow|lock|[0-9a-f]{32}\.partial)
 _PATIENCE = 120
 _ATTEMPTS = 5
 # These errors come of a folder that another process deletes while this one writes in it.
-_ERRORS_WHILE_CLEARED = (FileNotFoundError, FileExistsError)
+_ERRORS_WHILE_CLEARED = (errno.ENOENT, errno.EEXIST, errno.ESTALE)
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Cache:
     """A folder of cached results, which is created when the first is written."""
 
     folder: Path
+    evicts: bool = False
+    """Whether any process may delete a file that is in use. Files are then read into memory, and not mapped."""
 
     @classmethod
     def at(cls, folder: str | None) -> Self:
@@ -63,7 +70,7 @@ class Cache:
 
         Returns whether this call wrote it.
         """
-        with self._explaining_errors(), suppress(*_ERRORS_WHILE_CLEARED):
+        with self._explaining_errors(), _unless_cleared():
             return _write_if_missing(path, make, wait=False)
         return False
 
@@ -74,31 +81,39 @@ class Cache:
         """
         with self._explaining_errors():
             for _ in range(_ATTEMPTS - 1):
-                with suppress(*_ERRORS_WHILE_CLEARED):
-                    return _fetch_once(path, make)
-            return _fetch_once(path, make)
+                with _unless_cleared():
+                    return self._fetch_once(path, make)
+            return self._fetch_once(path, make)
 
     def files(self) -> list[Path]:
         """Return the files that the cache wrote, and none of any others that the folder may hold."""
         found = [*self.folder.glob("??/*"), *self.folder.glob(f"{STREAMED}/??/*")]
         return [path for path in found if _CACHE_FILE_NAME.fullmatch(path.name)]
 
+    def _fetch_once(self, path: Path, make: Make) -> tuple[pa.RecordBatch, bool]:
+        written = _write_if_missing(path, make, wait=True)
+        if self.evicts:
+            return pa.ipc.open_stream(path.read_bytes()).read_next_batch(), written
+        return read_batch(path), written
+
     def _explaining_errors(self) -> AbstractContextManager[None]:
         return file_errors(f"use the cache in {self.folder}", "Make room, or set `cache_dir` or TUNING_CACHE.")
 
 
 def read_batch(path: Path) -> pa.RecordBatch:
-    """Memory-map the first batch of a cached file.
-
-    The batch stays readable even if the file is deleted, and it holds no file descriptor.
-    """
+    """Memory-map the first batch of a cached file. The batch holds no file descriptor."""
     with pa.memory_map(str(path)) as file:
         return pa.ipc.open_stream(file).read_next_batch()
 
 
-def _fetch_once(path: Path, make: Make) -> tuple[pa.RecordBatch, bool]:
-    written = _write_if_missing(path, make, wait=True)
-    return read_batch(path), written
+@contextmanager
+def _unless_cleared() -> Iterator[None]:
+    """Leave the block quietly if another process deletes the files that it works on."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _ERRORS_WHILE_CLEARED:
+            raise
 
 
 def _write_if_missing(path: Path, make: Make, *, wait: bool) -> bool:
@@ -118,6 +133,7 @@ def _write_if_missing(path: Path, make: Make, *, wait: bool) -> bool:
             return False
         if path.exists():
             log.warning(f"the cached file {path} is damaged, so it is built again. If this recurs, check that disk")
+            path.unlink(missing_ok=True)
         _write(path, make())
     return True
 
@@ -133,7 +149,7 @@ def _is_usable(path: Path) -> bool:
 
 
 def _write(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
-    """Write a file under another name and then rename it, so that other processes see all of it or nothing."""
+    """Write a file under another name and then give it its own, so that other processes see all of it or nothing."""
     rest = iter(batches)
     first = next(rest)
     # The cache may have been cleared while the first batch was computed.
@@ -145,6 +161,9 @@ def _write(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
             for batch in rest:
                 writer.write_batch(batch)
         append_checksum(partial)
-        partial.replace(path)
+        with suppress(OSError):
+            path.hardlink_to(partial)  # Unlike a rename, this leaves the file of a faster writer in place.
+        if not path.exists():  # Some file systems have no links.
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -20,15 +20,15 @@ from tuning.transform.tokens.flat import Tokens
 class ExampleStore:
     """Holds the index of its examples in memory, and leaves their tokens in the cache's files.
 
-    With `keeps_mapped`, every file stays mapped for as long as the store lives, so it may be deleted meanwhile.
+    With `holds_chunks`, it holds each chunk's batch for as long as it lives, so the file may be deleted meanwhile.
     Without, files are mapped when they are read, so there may be more of them than a process can map.
     """
 
-    def __init__(self, task: Task, *, keeps_mapped: bool) -> None:
+    def __init__(self, task: Task, *, holds_chunks: bool) -> None:
         self.index = join_indexes([])
         self.files: list[Path] = []
         self._task = task
-        self._keeps_mapped = keeps_mapped
+        self._holds_chunks = holds_chunks
         self._offsets = [0]
         """The number of each file's first example, and then the number of all."""
         self._places: list[Places] = []
@@ -44,7 +44,7 @@ class ExampleStore:
             self.files.append(chunk.path)
             self._offsets.append(self._offsets[-1] + len(chunk.index))
             self._places.append(chunk.places)
-            if self._keeps_mapped:
+            if self._holds_chunks:
                 self._tables.append(ExampleTable(chunk.batch, self._task))
         self.index = join_indexes(indexes)
 
@@ -68,7 +68,7 @@ class ExampleStore:
         return bisect.bisect_right(self._offsets, number) - 1
 
     def _table(self, file: int) -> ExampleTable:
-        if self._keeps_mapped:
+        if self._holds_chunks:
             return self._tables[file]
         return _open(self.files[file], self._task, self._owner)
 

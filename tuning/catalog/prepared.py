@@ -94,7 +94,7 @@ def read_and_split(found: FoundDataset, writer: ChunkWriter, cache: Cache, seed:
 
     def read() -> tuple[Tally, ExampleStore, int]:
         tally = Tally(found.config, found.recipe)
-        store = ExampleStore(TASKS[found.recipe.task], keeps_mapped=False)
+        store = ExampleStore(TASKS[found.recipe.task], holds_chunks=False)
         store.extend(tally.add_chunks(_write_with_progress(found.source, writer, cache)))
         main_count = len(store)
         store.extend(tally.add_chunks(_write_with_progress(found.validation_source, writer, cache)))

@@ -101,7 +101,7 @@ class StreamWindows:
         cached = self._writer.redo_if_engine_was_wrong(
             lambda: list(self._writer.write(until_exit(chunks), self._cache.cache))
         )
-        store = ExampleStore(TASKS[self._writer.recipe.task], keeps_mapped=True)
+        store = ExampleStore(TASKS[self._writer.recipe.task], holds_chunks=True)
         store.extend(cached)
         self._cache.hold(store, has_new_files=any(chunk.is_new for chunk in cached))
 

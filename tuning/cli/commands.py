@@ -108,6 +108,9 @@ def train(
     flags: DataFlags,
     tokenizer: Tokenizer = None,
     save_model_dir: Annotated[str | None, Option(help="Where the final model goes, if not to --output-dir.")] = None,
+    merge_adapter: Annotated[
+        bool, Option("--merge-adapter", help="Also save the adapter merged into its model, in merged/.")
+    ] = False,
 ) -> None:
     """Fine-tune a model with TRL's SFTTrainer.
 
@@ -116,7 +119,8 @@ def train(
     value auto, it starts afresh if there is none. SIGTERM saves a checkpoint, and ends the run with status 143.
     """
     config = flags.config()
-    from tuning.cli.train import parse_trl_flags, run_training
+    from tuning.cli.train import Saving, run_training
+    from tuning.cli.trl_flags import parse_trl_flags
 
     own_flags = [flag for parameter in context.command.params for flag in parameter.opts]
     given = parse_trl_flags(context.args, own_flags)
@@ -125,9 +129,9 @@ def train(
         given["seed"] = flags.seed
     if flags.log_level is not None:
         given["log_level"] = flags.log_level.lower()
-    folder = run_training(config, model, given, tokenizer, save_model_dir)
+    closing_lines = run_training(config, model, given, tokenizer, Saving(save_model_dir, merge_adapter))
     if SPEAKS:
-        print(f"Saved the model to {folder}")
+        print(closing_lines)
 
 
 @app.command()

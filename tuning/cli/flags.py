@@ -195,6 +195,8 @@ def normalized(arguments: list[str]) -> list[str]:
     for argument in arguments:
         word = _with_hyphens(argument)
         flag, _, value = word.partition("=")
+        if flag == "--local-rank" and value:  # Launchers put this before the command, and also set LOCAL_RANK.
+            continue
         if _is_switch(flag) and value.lower() in TRUTH:  # As in `--packing=false`.
             words.append(_switched(flag, value))
         elif words and _is_switch(words[-1]) and word.lower() in TRUTH:  # As in `--packing false`.

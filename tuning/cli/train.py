@@ -1,93 +1,90 @@
 """`tuning train`: from TRL's flags to a trained and saved model."""
 
-import argparse
 import dataclasses
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
-from transformers import HfArgumentParser
+from accelerate.utils import patch_environment
 from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 
 from tuning.cli.loading import open_data
-from tuning.errors import TuningError, described, file_errors, unknown
+from tuning.cli.preflight import check_accelerator, check_attention, check_launcher, try_flags
+from tuning.cli.trl_flags import from_flags, make_sft_config
+from tuning.errors import TuningError, described, file_errors, located
 from tuning.processor import DataProcessor
 from tuning.spec.config import DataConfig
-from tuning.trainer.checkpoints import AUTO, find_checkpoint
-from tuning.trainer.final_model import save_final_model
+from tuning.trainer.batches import check_resume
+from tuning.trainer.final_model import save_final_model, save_merged_model
+from tuning.trainer.ranks import waiting_for_all_ranks
 from tuning.trainer.sft import StatefulSFTTrainer
 
+_MERGED = "merged"
 
-def run_training(
-    config: DataConfig, model: str, given: dict[str, Any], tokenizer: str | None, save_to: str | None
-) -> str:
-    """Train and save a model, and return its folder. `given` holds the flags of TRL that the user gave."""
-    with file_errors(f"make {save_to}"):  # A folder that can't be made should fail now, and not after the training.
-        Path(save_to or ".").mkdir(parents=True, exist_ok=True)
-    model_args: ModelConfig = _from_flags(ModelConfig, given)
-    if not model_args.use_peft and any(name.startswith("lora_") for name in given):
+
+@dataclasses.dataclass(frozen=True)
+class Saving:
+    """Our own flags on what is saved at the end."""
+
+    folder: str | None
+    """Where the final model goes, if not to the output folder."""
+    merge_adapter: bool
+
+
+def run_training(config: DataConfig, model: str, given: dict[str, Any], tokenizer: str | None, saving: Saving) -> str:
+    """Train and save a model, and return the lines that say so. `given` holds the flags of TRL that the user gave.
+
+    The steps are ordered by their cost, so that a mistake is found before the data is prepared, or else before the
+    weights are loaded.
+    """
+    with file_errors(f"make {saving.folder}"):
+        Path(saving.folder or ".").mkdir(parents=True, exist_ok=True)
+    model_args: ModelConfig = from_flags(ModelConfig, given)
+    if not model_args.use_peft and (saving.merge_adapter or any(name.startswith("lora_") for name in given)):
         raise TuningError("LoRA flags have no effect without --use-peft. Add it, or leave them out.")
+    check_accelerator(given)
+    check_launcher()
+    loading_options, checkpoint = try_flags(given, model_args)
+    check_attention(model, loading_options)
 
-    trust_remote_code = given.get("trust_remote_code", False)
-    data = open_data(
-        config,
-        tokenizer or model,
-        needs_torch=True,
-        revision=None if tokenizer else model_args.model_revision,  # The model's revision isn't another tokenizer's.
-        trust_remote_code=trust_remote_code,
-    )
-    has_validation = "validation" in data.pipeline.splits
-    args: SFTConfig = _from_flags(SFTConfig, _our_defaults(given, has_validation) | given)
-    args.model_init_kwargs = {
-        "revision": model_args.model_revision,
-        "trust_remote_code": trust_remote_code,
-        "attn_implementation": model_args.attn_implementation,
-        "dtype": model_args.dtype,
-        **dict(args.model_init_kwargs or {}),
-    }
-    # The checkpoint is looked for before the model is loaded, which can take minutes.
-    checkpoint = _checkpoint_to_resume(args.resume_from_checkpoint, Path(args.output_dir))
+    # With this setting of FSDP's, a model that a handler loads would get its weights on one rank only.
+    with waiting_for_all_ranks(), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+        data = open_data(
+            config,
+            tokenizer or model,
+            needs_torch=True,
+            revision=None if tokenizer else model_args.model_revision,  # The model's isn't another tokenizer's.
+            trust_remote_code=given.get("trust_remote_code", False),
+        )
+        has_validation = "validation" in data.pipeline.splits
+        if checkpoint and not given.get("ignore_data_skip"):
+            with located(checkpoint.folder):
+                check_resume(data, checkpoint.entry)
 
+    args = make_sft_config(given, has_validation=has_validation)
+    args.model_init_kwargs = loading_options
     trainer = _make_trainer(model, model_args, args, data)
-    _train(trainer, checkpoint)
-    folder = save_to or str(args.output_dir)
+    _train(trainer, checkpoint.folder if checkpoint else None)
+
+    folder = saving.folder or str(args.output_dir)
     save_final_model(trainer, Path(folder))
     trainer.save_state()
+    should_merge = saving.merge_adapter and args.should_save
     trainer.end()
-    return folder
+    if should_merge:
+        save_merged_model(trainer, model, loading_options, Path(folder), Path(folder, _MERGED))
+    return _closing_lines(folder, is_adapter=model_args.use_peft, is_merged=saving.merge_adapter)
 
 
-def _from_flags(config_class: Any, given: dict[str, Any]) -> Any:
-    """Build one of TRL's config classes from those of the given flags that are its fields."""
-    values = {field.name: given[field.name] for field in dataclasses.fields(config_class) if field.name in given}
-    try:
-        return config_class(**values)
-    except (ValueError, ImportError) as error:
-        raise TuningError(f"{config_class.__name__} refuses these flags: {error}") from error
-
-
-def _our_defaults(given: dict[str, Any], has_validation: bool) -> dict[str, Any]:
-    """Return the defaults in which we differ from TRL: SIGTERM saves, held-out data is evaluated, no GPU is needed."""
-    defaults: dict[str, Any] = {"enable_jit_checkpoint": given.get("save_strategy") != "no"}
-    if "eval_steps" in given:
-        defaults["eval_strategy"] = "steps"
-    elif has_validation or given.get("do_eval"):
-        defaults["eval_strategy"] = "epoch"
-    else:
-        defaults["eval_strategy"] = "no"
-    if given.get("use_cpu") or not torch.accelerator.is_available():
-        defaults.update(use_cpu=True, bf16=False)
-    return defaults
-
-
-def _checkpoint_to_resume(flag: str | None, output_dir: Path) -> Path | None:
-    """Return the checkpoint that --resume-from-checkpoint asks for. Its value is a path, or true, false or auto."""
-    words: dict[str, bool | str] = {"true": True, "false": False, AUTO: AUTO}
-    found = find_checkpoint(words.get(str(flag).lower(), flag), output_dir)
-    if found is None:
-        return None
-    checkpoint, _ = found
-    return checkpoint
+def _closing_lines(folder: str, *, is_adapter: bool, is_merged: bool) -> str:
+    lines = [f"Saved the model to {folder}"]
+    if is_merged:
+        lines.append(f"It is an adapter. The merged model is in {Path(folder, _MERGED)}, and needs no PEFT.")
+    elif is_adapter:
+        lines += [
+            "It is an adapter, and PEFT doesn't load its stop tokens. Use --merge-adapter, or after loading it, set:",
+            f"    model.generation_config = GenerationConfig.from_pretrained({folder!r})",
+        ]
+    return "\n".join(lines)
 
 
 def _make_trainer(model: str, model_args: ModelConfig, args: SFTConfig, data: DataProcessor) -> StatefulSFTTrainer:
@@ -115,35 +112,3 @@ def _train(trainer: StatefulSFTTrainer, checkpoint: Path | None) -> None:
         if trainer.state.epoch:  # Once training is under way, the flags aren't at fault, and the traceback is needed.
             raise
         raise TuningError(f"can't start training with these flags: {described(error)}") from error
-
-
-class _Parser(HfArgumentParser):  # type: ignore[misc]
-    """A parser that raises a TuningError, where argparse would print its long usage and exit."""
-
-    def error(self, message: str) -> NoReturn:
-        raise TuningError(f"{message}.")
-
-
-def parse_trl_flags(words: list[str], own_flags: list[str]) -> dict[str, Any]:
-    """Return the fields of SFTConfig and ModelConfig that `words` give, without any defaults.
-
-    `own_flags` are the command's other flags, which may be suggested in place of an unknown one.
-    """
-    parser = _Parser([SFTConfig, ModelConfig], allow_abbrev=False)
-    known_flags = list(own_flags)
-    for action in parser._actions:
-        known_flags += [flag for flag in action.option_strings if "_" not in flag]
-        action.default = argparse.SUPPRESS
-        # TRL's switches that default to None, such as --bf16, would insist on a value.
-        is_switch = getattr(action.type, "__name__", "") == "string_to_bool"
-        if is_switch or action.dest == "resume_from_checkpoint":
-            action.nargs = "?"
-            action.const = "true"
-
-    given, unparsed = parser.parse_known_args(words)
-    if unparsed:
-        word = unparsed[0]
-        if word.startswith("-"):
-            raise TuningError(unknown("flag", word.partition("=")[0], known_flags))
-        raise TuningError(f"stray word {word!r}.")
-    return dict(vars(given))

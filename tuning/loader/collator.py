@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from tuning.errors import TuningError, described
 from tuning.transform.examples import IMAGES, PROCESSOR_TEXT
 from tuning.transform.tasks import SFT, Task
+from tuning.transform.tokens.flat import UNTRAINED
 
 # The text that the processor is given for an example with no image.
 _NO_IMAGE = "a"
@@ -30,10 +32,12 @@ COLLATORS: dict[str, Callable[..., Any]] = {SFT.name: Collator}
 """The collator of each task. It takes the id to pad with, and TRL's options."""
 
 
-def choose_collator(task: Task, pad_token_id: int, processor: Any, **options: Any) -> Any:
+def choose_collator(
+    task: Task, pad_token_id: int, processor: Any, *, always_has_image: bool = False, **options: Any
+) -> Any:
     """The task's collator. With a vision model's `processor`, it adds the pixels."""
     collator = COLLATORS[task.name](pad_token_id, **options)
-    return collator if processor is None else VisionCollator(collator, processor)
+    return collator if processor is None else VisionCollator(collator, processor, always_has_image)
 
 
 @dataclass
@@ -42,8 +46,15 @@ class VisionCollator:
 
     text: Collator
     processor: Any
+    always_has_image: bool = False
+    """Whether a batch with no image gets one more row, which has a blank image and trains nothing.
+
+    The ranks of a sharded model fetch each layer from each other, so all must run the vision tower, or none.
+    """
 
     def __call__(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        if self.always_has_image and not any(map(_images_in, examples)):
+            examples = [*examples, self._blank_example]
         processed = self._process(examples)
         processed_ids = processed.pop("input_ids")
         processed_lengths = processed.pop("attention_mask").sum(1).tolist()
@@ -57,6 +68,14 @@ class VisionCollator:
             is_per_token = name not in per_image and value.shape[:2] == processed_ids.shape
             batch[name] = _lined_up(value, slices, batch["input_ids"].shape) if is_per_token else value
         return batch
+
+    @cached_property
+    def _blank_example(self) -> dict[str, Any]:
+        from tuning.transform.images.pixels import blank_image
+
+        example: dict[str, Any] = {IMAGES: [blank_image()], PROCESSOR_TEXT: f"{self.processor.image_token}{_NO_IMAGE}"}
+        ids = self._process([example])["input_ids"][0].tolist()
+        return example | {"input_ids": ids, "labels": [UNTRAINED] * len(ids)}
 
     def _process(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
         """Run the processor. Even a batch with no image may need what it gives for each token."""

@@ -113,10 +113,15 @@ class Pipeline:
 
     def _deduplicated_against(self, resting: list[str]) -> ExampleSequence:
         """The training sequence without the copies of examples in these datasets, which have lost their weight."""
-        log.info(f"reading {listed(resting)} too, so that `deduplicate` drops the same examples as before the resume")
-        with located(f"with `deduplicate`, this resume needs the data of {listed(resting)}"):
-            datasets = self.catalog.datasets_deduplicated_against(resting)
-        return self._make_sequence(TRAIN, datasets)
+        key = f"{TRAIN} against {listed(resting)}"
+        if key not in self._sequences:
+            log.info(
+                f"reading {listed(resting)} too, so that `deduplicate` drops the same examples as before the resume"
+            )
+            with located(f"with `deduplicate`, this resume needs the data of {listed(resting)}"):
+                datasets = self.catalog.datasets_deduplicated_against(resting)
+            self._sequences[key] = self._make_sequence(TRAIN, datasets)
+        return self._sequences[key]
 
     def _columns(self) -> list[str]:
         columns = self.catalog.task.columns(packed=self.packed)

@@ -50,10 +50,28 @@ class Cursor(BaseModel):
         """The datasets that the run has had in its mix: the present ones, and then those that rest."""
         return self.fingerprint.datasets + [saved for saved, _ in self.resting]
 
+    @property
+    def _known_positions(self) -> list[DatasetPosition]:
+        return self.position.datasets + [position for _, position in self.resting]
+
     def carried_to(self, fingerprint: Fingerprint, mix: Mix) -> "Cursor":
         """The same point in another sequence, which may be mixed otherwise. One that differs in more is refused."""
-        saved_prints = self.known_datasets
-        saved_positions = self.position.datasets + [position for _, position in self.resting]
+        position = replace(self.position, datasets=self.positions_in(fingerprint, mix))
+        if _shares(fingerprint, position) != _shares(self.fingerprint, self.position):
+            _announce(self.fingerprint, fingerprint)
+            position.reset_clocks()
+            mix.end_epoch_if_due(position)
+
+        continued = fingerprint.pair_with(self.known_datasets).values()
+        resting = []
+        for index, (saved, own) in enumerate(zip(self.known_datasets, self._known_positions, strict=True)):
+            if index not in continued:  # If it comes back, its part in that epoch starts from where it stands.
+                resting.append((saved, replace(own, epoch_passes=0, epoch_share=own.share)))
+        return Cursor(fingerprint=fingerprint, position=position, first_epoch=self.first_epoch, resting=resting)
+
+    def positions_in(self, fingerprint: Fingerprint, mix: Mix) -> list[DatasetPosition]:
+        """Where each dataset of another sequence goes on from. This raises the error if the resume is refused."""
+        saved_prints, saved_positions = self.known_datasets, self._known_positions
         pairs = fingerprint.pair_with(saved_prints)
         _refuse(fingerprint.changed_settings(self.fingerprint))
         _refuse(
@@ -75,18 +93,7 @@ class Cursor(BaseModel):
             ],
             _UPGRADE,
         )
-
-        position = replace(self.position, datasets=positions)
-        if _shares(fingerprint, position) != _shares(self.fingerprint, self.position):
-            _announce(self.fingerprint, fingerprint)
-            position.reset_clocks()
-            mix.end_epoch_if_due(position)
-
-        resting = []
-        for index, (saved, own) in enumerate(zip(saved_prints, saved_positions, strict=True)):
-            if index not in pairs.values():  # If it comes back, its part in that epoch starts from where it stands.
-                resting.append((saved, replace(own, epoch_passes=0, epoch_share=own.share)))
-        return Cursor(fingerprint=fingerprint, position=position, first_epoch=self.first_epoch, resting=resting)
+        return positions
 
 
 def _refuse(changes: list[str], other_cause: str = "") -> None:

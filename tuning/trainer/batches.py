@@ -1,4 +1,4 @@
-"""Where a trainer's batches come from: our loader, or a plug-in. Only `choose_batches` asks which."""
+"""Where a trainer's batches come from: our loader, or a plug-in. Only this file asks which."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -12,10 +12,11 @@ from tuning.loader.sequence import ExampleSequence
 from tuning.loader.stateful import Loader
 from tuning.order.deal import Topology
 from tuning.processor import DataProcessor
-from tuning.trainer.feed import CursorFeed, Feed, needs_max_steps
-from tuning.trainer.isolation import check_isolation
+from tuning.trainer.feed import CursorFeed, Feed, check_cursor, needs_max_steps
+from tuning.trainer.isolation import announce_dense_mask, check_isolation
 from tuning.trainer.plugin_feed import PluginFeed
 from tuning.trainer.preemption import obey_only_the_parent
+from tuning.trainer.ranks import Fact, check_that_ranks_agree, waiting_for_all_ranks
 from tuning.trainer.validation import DatasetByDataset
 
 
@@ -56,14 +57,19 @@ class OurBatches(LoaderFactory):
     def check_before_model(self, args: TrainingArguments) -> None:
         if self._catalog.settings.streaming and args.max_steps <= 0:
             raise needs_max_steps()
-        # Building a split's sequence raises if the split has no data.
-        self._pipeline.sequence("train")
-        if _evaluates(args):
-            self._pipeline.sequence("validation")
+        facts = [Fact("whether to evaluate", _evaluates(args))]
+        with waiting_for_all_ranks():
+            # Building a split's sequence prepares its data, and raises if there is none.
+            facts += _facts_of(self._pipeline.sequence("train"), "training")
+            if _evaluates(args):
+                facts += _facts_of(self._pipeline.sequence("validation"), "validation")
+        check_that_ranks_agree(facts, "Give all machines the same files, config and tokenizer.")
 
     def check_after_model(self, *, custom_collator: bool) -> None:
         if self._pipeline.packed and not custom_collator:
-            check_isolation(self._trainer)
+            args = self._trainer.args
+            check_isolation(self._trainer, max(args.train_batch_size, args.eval_batch_size if _evaluates(args) else 0))
+            announce_dense_mask(self._trainer, self._catalog.max_seq_length)
 
     def training(self) -> Feed:
         sequence = self._pipeline.sequence("train")
@@ -127,6 +133,25 @@ def choose_batches(trainer: Trainer, data: DataProcessor) -> LoaderFactory:
     if isinstance(data.pipeline, PluginPipeline):
         return PluginBatches(trainer, data)
     return OurBatches(trainer, data)
+
+
+def check_resume(data: DataProcessor, saved: dict[str, Any]) -> None:
+    """Refuse a checkpoint's entry before there is a trainer. A plug-in can't be asked until it has the collator."""
+    if not isinstance(data.pipeline, PluginPipeline):
+        check_cursor(data.pipeline.sequence("train"), saved)
+
+
+def _facts_of(sequence: ExampleSequence, side: str) -> list[Fact]:
+    """Return all that decides a sequence's examples. The number of datasets comes before them, since it may differ."""
+    fingerprint = sequence.fingerprint
+    facts = [
+        Fact("the settings", fingerprint.settings | {"mixing": fingerprint.mixing}),
+        Fact("the tokenizer or its template", fingerprint.encoding),
+        Fact(f"the number of {side} datasets", len(fingerprint.datasets)),
+    ]
+    for dataset in fingerprint.datasets:
+        facts.append(Fact(f"the {side} data of {dataset.name!r}", dataset.digests | {"share": dataset.share}))
+    return facts
 
 
 def _evaluates(args: TrainingArguments) -> bool:

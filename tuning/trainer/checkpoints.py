@@ -1,6 +1,5 @@
 """Checkpoints that can be resumed from. A run that was killed may have left its newest one half written."""
 
-import itertools
 import json
 import os
 import re
@@ -9,13 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import xxhash
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
-from tuning.errors import TuningError, described
+from tuning.errors import TuningError
 from tuning.log import log
+from tuning.trainer.backends import describe_shards
+from tuning.trainer.ranks import Fact, check_that_ranks_agree
 
 AUTO = "auto"
 STATE_KEY = "tuning"
@@ -24,16 +26,23 @@ STATE_KEY = "tuning"
 _OPTIMIZER_FLAGS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 
+class Checkpoint(NamedTuple):
+    """A whole checkpoint."""
+
+    folder: Path
+    step: int
+    entry: dict[str, Any]
+    """Our entry in its trainer state. It is empty if another trainer saved it."""
+
+
 def list_checkpoints(output_dir: Path) -> list[Path]:
     """Return the checkpoints in a folder, whole or not, with the highest step first."""
     found = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")), reverse=True)
 
 
-def find_checkpoint(
-    wanted: bool | str | os.PathLike[str] | None, output_dir: Path
-) -> tuple[Path, dict[str, Any]] | None:
-    """Return the newest whole checkpoint and its trainer state, or None if the run is to start afresh.
+def find_checkpoint(wanted: bool | str | os.PathLike[str] | None, output_dir: Path) -> Checkpoint | None:
+    """Return the newest whole checkpoint, or None if the run is to start afresh.
 
     `wanted` is a checkpoint, a folder of them, or True for `output_dir`. AUTO is like True, but needs no checkpoint.
     """
@@ -41,32 +50,44 @@ def find_checkpoint(
         return None
     folder = output_dir if wanted is True or wanted == AUTO else Path(wanted)
     checkpoints = list_checkpoints(folder)
-    states = {checkpoint: _read_trainer_state(checkpoint) for checkpoint in checkpoints}
-    whole = [(checkpoint, state) for checkpoint, state in states.items() if state]
-    for checkpoint in itertools.takewhile(lambda checkpoint: not states[checkpoint], checkpoints):
-        log.warning(f"skipping {checkpoint}, which is incomplete")
+    whole = []
+    for path in checkpoints:
+        if checkpoint := _read_checkpoint(path):
+            whole.append(checkpoint)
+        elif not whole:
+            log.warning(f"skipping {path}, which is incomplete")
     if whole:
         # An earlier run in this folder may have got further. Among equal times, `max` takes the highest step.
-        return max(whole, key=lambda found: _time_of_saving(found[1]))
+        # The time is the one that a checkpoint notes, since its files' own times change when it is copied.
+        return max(whole, key=lambda checkpoint: checkpoint.entry.get("saved_at", 0))
     if wanted == AUTO:
         log.info(f"{folder} has no whole checkpoint, so the run starts afresh")
         return None
 
     # The folder may be a checkpoint itself. The output folder has a trainer state too, but is none.
     may_be_checkpoint = not checkpoints and folder.resolve() != output_dir.resolve()
-    if may_be_checkpoint and (state := _read_trainer_state(folder)):
-        return folder, state
+    if may_be_checkpoint and (checkpoint := _read_checkpoint(folder)):
+        return checkpoint
     raise TuningError(f"found no whole checkpoint in {folder}. Check the path, or start without resuming.")
 
 
-def _time_of_saving(state: dict[str, Any]) -> float:
-    """Return the time that a checkpoint notes, or 0 if it notes none. Its files' own times change when it is copied."""
-    return float(state.get("stateful_callbacks", {}).get(STATE_KEY, {}).get("saved_at", 0))
+def check_that_ranks_resume_alike(checkpoint: Checkpoint | None) -> None:
+    """Refuse to go on unless all ranks have found the same checkpoint, or none has found one."""
+    step = f"that of step {checkpoint.step}" if checkpoint else "none"
+    cursor = checkpoint.entry.get("cursor", "") if checkpoint else ""
+    check_that_ranks_agree(
+        [
+            Fact("the checkpoint to resume", step),
+            Fact("the checkpoint's cursor", xxhash.xxh64_hexdigest(cursor.encode())),
+        ],
+        "Put the output folder on a disk that all machines share, or name a checkpoint that each of them has.",
+    )
 
 
 def describe_run(args: TrainingArguments) -> dict[str, Any]:
-    """Return what a checkpoint notes of its run: the time, and the flags that its optimizer's state will overrule."""
-    return {"saved_at": time.time(), "optimizer_flags": {name: getattr(args, name) for name in _OPTIMIZER_FLAGS}}
+    """Return what a checkpoint notes of its run, such as the flags that its optimizer's state will overrule."""
+    flags = {name: getattr(args, name) for name in _OPTIMIZER_FLAGS}
+    return {"saved_at": time.time(), "optimizer_flags": flags, **describe_shards(args)}
 
 
 def warn_of_overruled_flags(args: TrainingArguments, saved: dict[str, Any]) -> None:
@@ -79,23 +100,13 @@ def warn_of_overruled_flags(args: TrainingArguments, saved: dict[str, Any]) -> N
             )
 
 
-def _read_trainer_state(checkpoint: Path) -> dict[str, Any] | None:
-    """Return a checkpoint's trainer state, or None if the checkpoint is incomplete. That file is written last."""
+def _read_checkpoint(folder: Path) -> Checkpoint | None:
+    """Read a checkpoint's trainer state, or return None if the checkpoint is incomplete. That file is written last."""
     try:
-        return dict(json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()))
-    except (OSError, ValueError):
+        state = json.loads((folder / TRAINER_STATE_NAME).read_bytes())
+        return Checkpoint(folder, state["global_step"], state.get("stateful_callbacks", {}).get(STATE_KEY, {}))
+    except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-@contextmanager
-def explain_load_errors(checkpoint: str | None) -> Iterator[None]:
-    """Turn a failure to load a checkpoint's weights or optimizer into a TuningError with the likely remedy."""
-    try:
-        yield
-    except (ValueError, RuntimeError) as error:
-        raise TuningError(
-            f"can't load {checkpoint}. Resume with the model and the LoRA settings that saved it. {described(error)}"
-        ) from error
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def _load_model(name: str, args: SFTConfig, quantization: Any) -> Any:
     options = {"trust_remote_code": args.trust_remote_code, **dict(args.model_init_kwargs or {})}
     if quantization:
         options["quantization_config"] = quantization
-    if args.world_size > 1:
+    if args.world_size > 1 or args.deepspeed_plugin:  # These place the weights themselves.
         options["device_map"] = None
     args.model_init_kwargs = None
     return create_model_from_path(name, **options)

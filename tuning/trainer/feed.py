@@ -8,7 +8,9 @@ from typing import Any, Protocol
 from transformers import TrainingArguments
 
 from tuning.errors import TuningError
+from tuning.loader.sequence import ExampleSequence
 from tuning.loader.stateful import Loader
+from tuning.order.cursor import Cursor
 from tuning.order.deal import Stop
 
 
@@ -70,8 +72,7 @@ class CursorFeed:
         return self.loader.state_dict()
 
     def restore(self, checkpoint: Path, saved: dict[str, Any]) -> None:
-        if "cursor" not in saved:
-            raise TuningError("it has no cursor, so it is no checkpoint of this loader. Set --ignore-data-skip.")
+        _check_has_cursor(saved)
         self.loader.load_state_dict(saved)
 
     def describe_position(self) -> str:
@@ -84,6 +85,19 @@ class CursorFeed:
             tokens[f"tokens/{name}"] = dataset.tokens
             passes[f"passes/{name}"] = dataset.passes + dataset.share
         return tokens | passes
+
+
+def check_cursor(sequence: ExampleSequence, saved: dict[str, Any]) -> None:
+    """Raise the error that `CursorFeed.restore` would, without a trainer or a model."""
+    _check_has_cursor(saved)
+    cursor = Cursor.from_state(saved)
+    sequence = sequence.continuing(cursor)
+    cursor.positions_in(sequence.fingerprint, sequence.mix)
+
+
+def _check_has_cursor(saved: dict[str, Any]) -> None:
+    if "cursor" not in saved:
+        raise TuningError("it has no cursor, so it is no checkpoint of this loader. Set --ignore-data-skip.")
 
 
 def needs_max_steps(what: str = "a stream") -> TuningError:

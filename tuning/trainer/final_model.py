@@ -2,10 +2,15 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
-from transformers import Trainer
+from peft import PeftModel
+from transformers import GenerationConfig, Trainer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from trl.trainer.utils import create_model_from_path
 
 from tuning.errors import TuningError, file_errors
+from tuning.trainer.failures import explain_full_disk
 
 # A saved model has one file of each of these kinds.
 _NEEDED_FILES = {
@@ -19,12 +24,32 @@ def save_final_model(trainer: Trainer, folder: Path) -> None:
     """Save the whole model, its config and its tokenizer. Every rank must call this."""
     if trainer.is_fsdp_enabled:  # Checkpoints may be sharded, but `from_pretrained` can't load shards.
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    with file_errors(f"save the model to {folder}"):
+    if trainer.deepspeed:  # Gathering ZeRO 3's shards is slow, so configs turn it off for the sake of checkpoints.
+        trainer.deepspeed.zero_gather_16bit_weights_on_model_save = lambda: True
+    with file_errors(f"save the model to {folder}"), explain_full_disk(folder):
         earlier = _versions(folder)
         trainer.save_model(str(folder))
         if trainer.args.should_save:
-            written = {name for name, version in _versions(folder).items() if earlier.get(name) != version}
-            _check_files(folder, written)
+            _check_files(folder, earlier)
+
+
+def save_merged_model(trainer: Trainer, base: str, options: dict[str, Any], adapter: Path, folder: Path) -> None:
+    """Merge a saved adapter into its base model, which `options` say how to load. Call it after `trainer.end()`.
+
+    The trainer's own model may be sharded or quantized, so one process loads the base again, whole and on the CPU.
+    """
+    unset_hf_deepspeed_config()  # Or else ZeRO 3 would shard this one too.
+    model = create_model_from_path(base, **options | {"device_map": None, "attn_implementation": None})
+    size = trainer.model.config.get_text_config().vocab_size
+    if size != model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(size)  # The adapter holds the new rows.
+    merged = PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
+    merged.generation_config = GenerationConfig.from_pretrained(adapter)
+    with file_errors(f"save the model to {folder}"), explain_full_disk(folder):
+        earlier = _versions(folder)
+        merged.save_pretrained(folder)
+        trainer.processing_class.save_pretrained(folder)
+        _check_files(folder, earlier)
 
 
 def _versions(folder: Path) -> dict[str, int]:
@@ -32,7 +57,8 @@ def _versions(folder: Path) -> dict[str, int]:
     return {path.name: path.stat().st_mtime_ns for path in folder.glob("*") if path.is_file()}
 
 
-def _check_files(folder: Path, written: set[str]) -> None:
+def _check_files(folder: Path, earlier: dict[str, int]) -> None:
+    written = {name for name, version in _versions(folder).items() if earlier.get(name) != version}
     missing = [kind for kind, names in _NEEDED_FILES.items() if written.isdisjoint(names)]
     if "model.safetensors.index.json" in written:
         shards = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values()
@@ -40,5 +66,5 @@ def _check_files(folder: Path, written: set[str]) -> None:
     if missing:
         raise TuningError(
             f"training has finished, but the trainer wrote no {' and no '.join(missing)} into {folder}. Its "
-            "checkpoints are unharmed. Under ZeRO 3, set `stage3_gather_16bit_weights_on_model_save`, and resume."
+            "checkpoints are unharmed."
         )

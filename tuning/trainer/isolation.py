@@ -1,80 +1,126 @@
-"""Whether a model keeps the documents of a pack apart."""
+"""Whether a model keeps the documents of a pack apart. Only trying it tells.
 
-import inspect
+That depends on the model, its attention and the size of the batch. Some models build a mask of their own, recurrent
+layers may carry their state across a seam, and some pass the seams on to flash attention only for a single row.
+"""
+
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from peft import PeftModel
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from tuning.errors import TuningError, described
 from tuning.log import log
+from tuning.trainer.backends import Backend, backend_in_use
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-# Any vocabulary has these ids. The two packs differ only in their first document.
-_PACKS = ([11, 12, 13, 14, 21, 22], [15, 16, 17, 18, 21, 22])
-_DOCUMENT_LENGTHS = [4, 2]
+# Any vocabulary has these ids. The two packs differ only in the order of the documents that aren't watched, so each
+# expert of a mixture gets as many tokens from both, and should round them alike.
+_WATCHED, _ONE, _OTHER = [21, 22], [11, 12, 13, 14], [15, 16, 17, 18]
+_PACKS = (_WATCHED + _ONE + _WATCHED + _OTHER, _WATCHED + _OTHER + _WATCHED + _ONE)
+_DOCUMENT_LENGTHS = [2, 4, 2, 4]
+# The greatest leak that rounding could explain.
+_ROUNDING = 0.001
+_ROUNDING_IN_16_BITS = 0.1
+# A dense mask of this many bytes is worth a line.
+_LARGE_MASK = 64 << 20
 
 
-def check_isolation(trainer: Trainer) -> None:
-    """Refuse a model in which packed documents see each other, and warn of one in which they might."""
-    model: Any = trainer.model.get_base_model() if isinstance(trainer.model, PeftModel) else trainer.model
-    if _may_carry_state(model):
-        log.warning("this model has layers other than attention, which may carry state across packed documents")
+def check_isolation(trainer: Trainer, batch_size: int) -> None:
+    """Refuse a model in which packed documents see each other, in batches of up to `batch_size` packs."""
+    if backend_in_use(trainer) is Backend.PLAIN:
+        _probe(trainer, batch_size)
+    else:
+        trainer.add_callback(_ProbeWhenSharded(trainer, batch_size))
+
+
+class _ProbeWhenSharded(TrainerCallback):  # type: ignore[misc]
+    """A sharded model can't run until `train` has set it up, and then all ranks must run it together."""
+
+    def __init__(self, trainer: Trainer, batch_size: int) -> None:
+        self._trainer = trainer
+        self._batch_size = batch_size
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        _probe(self._trainer, self._batch_size)
+
+
+def _probe(trainer: Trainer, batch_size: int) -> None:
+    was_training = trainer.model.training
+    trainer.model.eval()
+    try:
+        in_one_row = _leak(trainer, rows=1)
+        in_two_rows = _leak(trainer, rows=2) if batch_size > 1 else 0
+    except Exception as error:
+        log.warning(f"can't check that this model keeps packed documents apart ({described(error)})")
         return
-    # A model around a language model, such as a vision model, may not pass the positions on. Only trying it tells.
-    wraps_language_model = model.config.get_text_config() is not model.config
-    if wraps_language_model and _leaks(trainer):
+    finally:
+        trainer.model.train(was_training)
+
+    has_16_bits = trainer.model.dtype != torch.float32 or trainer.args.bf16 or trainer.args.fp16
+    rounding = _ROUNDING_IN_16_BITS if has_16_bits else _ROUNDING
+    if in_one_row > rounding:
         raise TuningError(
-            "this model builds its own attention mask, in which packed documents see each other. Turn `packing` off, "
-            "or try another `attn_implementation`."
+            "in this model, packed documents see each other. Turn `packing` off, or try another `attn_implementation`."
+        )
+    if in_two_rows > rounding:
+        raise TuningError(
+            "in this model, packed documents see each other when a batch has several packs. Set `padding_free` "
+            "(--padding-free), which joins them into one row, or turn `packing` off."
+        )
+    if max(in_one_row, in_two_rows) > _ROUNDING:
+        log.warning(
+            "packed documents have a slight influence on each other. In a mixture of experts that may be rounding. "
+            "In a model with recurrent layers it is a leak: turn `packing` off"
         )
 
 
-def _may_carry_state(model: Any) -> bool:
-    """Tell whether the model has layers other than attention, such as recurrent ones."""
-    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    if set(layer_types) - _ATTENTION_LAYERS:
-        return True
-    # A model that is recurrent throughout may not list its layers, but it has no use for positions.
-    return "position_ids" not in inspect.signature(type(model).forward).parameters
+def _leak(trainer: Trainer, rows: int) -> float:
+    """Return the influence of documents on each other, as a share of that which they have when joined into one."""
+    as_documents = _influence(trainer, _DOCUMENT_LENGTHS, rows)
+    as_one_document = _influence(trainer, [sum(_DOCUMENT_LENGTHS)], rows)
+    return as_documents / as_one_document
 
 
-def _leaks(trainer: Trainer) -> bool:
-    """Tell whether the first document of a pack influences the second.
+def _influence(trainer: Trainer, lengths: list[int], rows: int) -> float:
+    """Return the most by which a watched token's state differs, on average, between the two packs."""
+    first, second = (_watched_states(trainer, pack, lengths, rows) for pack in _PACKS)
+    return float((first - second).abs().mean(dim=-1).max())
 
-    Rounding may show as a small influence. So it is compared with the influence that the same tokens have when the
-    pack is passed as a single document, and counts as a leak above half of that.
+
+def _watched_states(trainer: Trainer, ids: list[int], lengths: list[int], rows: int) -> torch.Tensor:
+    """Return the last hidden state of each watched token.
+
+    The model is called as TRL calls it in training, which never runs the head as a layer. If it ran here, ZeRO 3 would
+    learn to fetch and drop the head's weight at that point, and the first backward pass would miss it.
     """
-    model = trainer.model
-    was_training = model.training
-    try:
-        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-            raise RuntimeError("its weights are sharded")
-        model.eval()
-        as_two_documents = _influence(trainer, _DOCUMENT_LENGTHS)
-        as_one_document = _influence(trainer, [sum(_DOCUMENT_LENGTHS)])
-    except Exception as error:
-        log.warning(f"can't check that this model keeps packed documents apart ({described(error)})")
-        return False
-    finally:
-        model.train(was_training)
-    return as_two_documents > as_one_document / 2
+    batch = trainer.data_collator([{"input_ids": ids, "seq_lengths": lengths}] * rows)
+    inputs = send_to_device(batch, trainer.model.device) | {"use_cache": False, "fused_lm_head": True}
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if isinstance(model, PeftModel):
+        model = model.get_base_model()
+
+    outputs = []
+    hook = model.base_model.register_forward_hook(lambda module, arguments, output: outputs.append(output))
+    with hook, torch.no_grad(), trainer.accelerator.autocast():
+        trainer.model(**inputs)
+    states: torch.Tensor = outputs[0].last_hidden_state.float().cpu()
+    is_watched = torch.isin(batch["input_ids"], torch.tensor(_WATCHED))
+    width = is_watched.shape[1]  # An adapter may have put virtual tokens in front.
+    return states[:, -width:][is_watched]
 
 
-def _influence(trainer: Trainer, lengths: list[int]) -> float:
-    """Return by how much the last token's logits differ between the two packs, cut into documents of `lengths`."""
-    first = _last_logits(trainer, _PACKS[0], lengths)
-    second = _last_logits(trainer, _PACKS[1], lengths)
-    return float((first - second).abs().max())
-
-
-def _last_logits(trainer: Trainer, ids: list[int], lengths: list[int]) -> torch.Tensor:
-    batch = trainer.data_collator([{"input_ids": ids, "seq_lengths": lengths}])
-    inputs = {}
-    for name, value in batch.items():
-        inputs[name] = value.to(trainer.model.device) if torch.is_tensor(value) else value
-    inputs.update(labels=None, use_cache=False)
-    with torch.no_grad(), trainer.accelerator.autocast():
-        logits: torch.Tensor = trainer.model(**inputs).logits
-    return logits[0, len(ids) - 1].float()  # The collator may have added padding after it.
+def announce_dense_mask(trainer: Trainer, max_length: int) -> None:
+    """Say what it costs to keep documents apart with a mask, which has a byte for each pair of a row's tokens."""
+    attention = trainer.model.config.get_text_config()._attn_implementation
+    rows, length = trainer.args.train_batch_size, max_length
+    if getattr(trainer.data_collator, "padding_free", False):
+        rows, length = 1, rows * length
+    size = rows * length**2
+    if attention in ("sdpa", "eager") and size >= _LARGE_MASK:
+        log.info(
+            f"with {attention} attention, each batch of packs needs a dense mask of at least {size >> 20:,} MiB, and "
+            "takes the time of documents as long as its rows. On a GPU, --attn-implementation flash_attention_2 "
+            "spares both"
+        )

@@ -12,25 +12,30 @@ from typing import Any
 
 from datasets import Dataset
 from transformers import Trainer, TrainingArguments
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
 from tuning.errors import TuningError, located
 from tuning.log import log
+from tuning.trainer.backends import backend_in_use, backend_that_saved, check_backend
 from tuning.trainer.batches import LoaderFactory
 from tuning.trainer.checkpoints import (
     STATE_KEY,
+    Checkpoint,
+    check_that_ranks_resume_alike,
     checked_load_result,
     describe_run,
-    explain_load_errors,
     find_checkpoint,
     keep_weight_names,
     list_checkpoints,
     warn_of_overruled_flags,
 )
 from tuning.trainer.epochs import DataEpochs
+from tuning.trainer.failures import explain_full_disk, explain_load_errors
 from tuning.trainer.feed import Feed
 from tuning.trainer.preemption import stopping_on_sigterm, without_stock_handler
+from tuning.trainer.ranks import waiting_for_all_ranks
+from tuning.trainer.validation import announcing_last_batch
 
 
 class ResumableTrainer(Trainer):  # type: ignore[misc]
@@ -68,37 +73,40 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
 
         So does "auto", which starts afresh if there is none.
         """
-        feed = self._batches.training()
         output_dir = Path(self.args.output_dir or "")
-        resume_from = None
-        steps_done = 0
-        self._resumed_state = {}
-        if found := find_checkpoint(resume_from_checkpoint, output_dir):
-            checkpoint, trainer_state = found
-            resume_from = str(checkpoint)
-            steps_done = trainer_state["global_step"]
-            self._resumed_state = trainer_state["stateful_callbacks"].get(STATE_KEY, {})
-            self._restore_feed(feed, checkpoint)
-        elif list_checkpoints(output_dir):
-            log.warning(
-                f"{output_dir} holds checkpoints of an earlier run, which a resume takes until this run saves one"
-            )
-        self._plan_steps(feed, steps_done)
+        with waiting_for_all_ranks():
+            feed = self._batches.training()
+            checkpoint = find_checkpoint(resume_from_checkpoint, output_dir)
+            self._resumed_state = {}
+            if checkpoint:
+                self._prepare_resume(feed, checkpoint)
+            elif list_checkpoints(output_dir):
+                log.warning(
+                    f"{output_dir} holds checkpoints of an earlier run, which a resume takes until this run saves one"
+                )
+        check_that_ranks_resume_alike(checkpoint)
+        self._plan_steps(feed, checkpoint.step if checkpoint else 0)
         self._feed = feed
         with stopping_on_sigterm(self):
-            output: TrainOutput = super().train(resume_from, *args, **kwargs)
+            output: TrainOutput = super().train(str(checkpoint.folder) if checkpoint else None, *args, **kwargs)
         return output
 
-    def _restore_feed(self, feed: Feed, checkpoint: Path) -> None:
-        """Move the feed to where it stood at the checkpoint, and say what is resumed."""
-        if self.args.ignore_data_skip:
-            log.info(f"resuming from {checkpoint}, and starting the data over")
-        else:
-            with located(checkpoint):
-                feed.restore(checkpoint, self._resumed_state)
-            log.info(f"resuming from {checkpoint}, after {feed.describe_position()}")
-        if not (checkpoint / SCHEDULER_NAME).exists() and not self.is_deepspeed_enabled:
-            log.warning(f"{checkpoint} holds only the model, so the optimizer and its schedule start afresh")
+    def _prepare_resume(self, feed: Feed, checkpoint: Checkpoint) -> None:
+        """Move the feed to where it stood at the checkpoint, and say what is resumed and what isn't."""
+        folder, backend = checkpoint.folder, backend_in_use(self)
+        self._resumed_state = checkpoint.entry
+        with located(folder):
+            check_backend(folder, checkpoint.entry, backend, self.args)
+            if self.args.ignore_data_skip:
+                log.info(f"resuming from {folder}, and starting the data over")
+            else:
+                feed.restore(folder, checkpoint.entry)
+                log.info(f"resuming from {folder}, after {feed.describe_position()}")
+
+        saved_by = backend_that_saved(folder)
+        if saved_by is not backend:
+            cause = f"was saved with {saved_by}" if saved_by else "holds only the model"
+            log.warning(f"{folder} {cause}, so the optimizer and its schedule start afresh")
             self._resumed_state.pop("optimizer_flags", None)
         warn_of_overruled_flags(self.args, self._resumed_state)
 
@@ -141,6 +149,11 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
             return self._batches.validation()
         return super().get_eval_dataloader(eval_dataset)
 
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate. With `batch_eval_metrics`, `compute_metrics` is told of the last batch, as in a stock trainer."""
+        with announcing_last_batch(self, dataloader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Add to each training entry how much of each dataset has been trained."""
         if "loss" in logs:
@@ -175,7 +188,8 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
         if "optimizer_flags" in self._resumed_state:  # The resumed optimizer has kept those, whatever `args` says.
             entry["optimizer_flags"] = self._resumed_state["optimizer_flags"]
         self.state.stateful_callbacks[STATE_KEY] = entry
-        with keep_weight_names(self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
+        unwrapped = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        with explain_full_disk(checkpoint), keep_weight_names(unwrapped):
             super()._save_checkpoint(model, trial)
         del self.state.stateful_callbacks[STATE_KEY]  # The entry is true of this step only.
 

@@ -5,11 +5,15 @@ from transformers import Trainer
 from tuning.errors import TuningError
 from tuning.loader.pipeline import Pipeline
 from tuning.log import log
+from tuning.trainer.backends import Backend, backend_asked_for, backend_in_use
 
 
 def check_setup(trainer: Trainer, pipeline: Pipeline, *, custom_collator: bool) -> None:
     """Refuse ways to run that can't work, and warn of a model or a collator that may not suit the data."""
     _check_batch_settings(trainer)
+    asked_for = backend_asked_for(trainer.args)
+    if backend_in_use(trainer) is Backend.PLAIN and asked_for is not Backend.PLAIN:
+        log.warning(f"{asked_for} is not in use: accelerate turns it on only for GPUs that a launcher has started")
     _warn_if_model_is_too_small(trainer, pipeline)
     if pipeline.packed and custom_collator:
         log.warning("with your own collator, packed documents see each other unless it reads `seq_lengths`")

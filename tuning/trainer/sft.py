@@ -10,6 +10,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from trl import SFTConfig, SFTTrainer
 
 from tuning.processor import DataProcessor
+from tuning.trainer.backends import Backend, backend_in_use
 from tuning.trainer.batches import choose_batches
 from tuning.trainer.embeddings import with_added_tokens
 from tuning.trainer.options import check_data_options, refuse_data_keywords, without_data_options
@@ -43,7 +44,10 @@ class StatefulSFTTrainer(ResumableTrainer, SFTTrainer):  # type: ignore[misc]
         keywords.setdefault("processing_class", data.processing_class)
         super().__init__(model, args, batches, _placeholder_dataset(pipeline.has_images), **keywords)
         if pipeline.has_images and not custom_collator:  # TRL's vision collator takes messages, and no labels.
-            self.data_collator = pipeline.collator(pad_to_multiple_of=args.pad_to_multiple_of)
+            self.data_collator = pipeline.collator(
+                pad_to_multiple_of=args.pad_to_multiple_of,
+                always_has_image=backend_in_use(self) is not Backend.PLAIN,
+            )
 
         check_setup(self, pipeline, custom_collator=custom_collator)
         batches.check_after_model(custom_collator=custom_collator)
@@ -53,8 +57,11 @@ class StatefulSFTTrainer(ResumableTrainer, SFTTrainer):  # type: ignore[misc]
         """Save the model with a generation config that stops where the trained replies end."""
         add_stop_tokens(self.model.generation_config, self._pipeline)  # A stream may have shown more since the start.
         super().save_model(output_dir, *args, **kwargs)
-        if self.args.should_save and isinstance(self.model, PeftModel):  # PEFT saves no generation config.
-            self.model.generation_config.to_json_file(Path(output_dir or self.args.output_dir, GENERATION_CONFIG_NAME))
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if self.args.should_save and isinstance(model, PeftModel):  # PEFT saves no generation config.
+            folder = Path(output_dir or self.args.output_dir)
+            folder.mkdir(parents=True, exist_ok=True)  # For a sharded checkpoint, nothing has been written yet.
+            model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
 
     def evaluation_loop(
         self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any

@@ -3,15 +3,20 @@
 The stock loss is a mean of batch means, which would count a filler and change with the batch size.
 """
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import gather_object
+from transformers import Trainer
+from transformers.trainer_utils import has_length
 
 from tuning.loader.stateful import Loader
+from tuning.log import log
 from tuning.transform.tokens.flat import UNTRAINED
 
 
@@ -34,6 +39,29 @@ class DatasetByDataset:
         for name, loader in self._loaders.items():
             self.current_name = name
             yield from loader
+
+
+@contextmanager
+def announcing_last_batch(trainer: Trainer, batches: Any) -> Iterator[None]:
+    """Pass `compute_result=True` to `compute_metrics` with the last batch, if it is called for each.
+
+    The trainer asks accelerate whether a batch is the last, and accelerate knows that only of its own loaders.
+    """
+    compute_metrics = trainer.compute_metrics
+    batch_numbers = itertools.count(1)
+
+    def compute_for_batch(prediction: Any, compute_result: bool) -> Any:
+        return compute_metrics(prediction, compute_result=next(batch_numbers) == len(batches))
+
+    if compute_metrics and trainer.args.batch_eval_metrics:
+        if has_length(batches):
+            trainer.compute_metrics = compute_for_batch
+        elif not hasattr(batches, "end_of_dataloader"):
+            log.warning("the validation loader has no length, so with `batch_eval_metrics` there will be no metrics")
+    try:
+        yield
+    finally:
+        trainer.compute_metrics = compute_metrics
 
 
 class _BatchLoss(NamedTuple):

@@ -47,6 +47,11 @@ def encoded(picture: Picture) -> bytes:
     return file.getvalue()
 
 
+def blank_image() -> bytes:
+    """Return the file of a small white image."""
+    return encoded(Image.new("RGB", (64, 64), "white"))
+
+
 def _in_rgb(image: Picture) -> Picture:
     """Convert an image of any mode to RGB, on white where it is transparent."""
     if image.mode.startswith(("I", "F")):

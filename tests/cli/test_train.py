@@ -1,0 +1,116 @@
+"""What `tuning train` finds before it spends any time, and what it says at the end."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from tests.support import launch, numbered, run_tuning, sums, write_jsonl
+from tuning.cache.folder import Cache
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a lack of GPUs")]
+
+
+@pytest.fixture
+def command(tuning, short_model):
+    numbered("a.jsonl", 4)
+    usual = ["train", "--data-path", "a.jsonl", "--model", short_model, "--output-dir", "out", "--max-steps", 1]
+    return lambda *words: tuning(*usual, *words)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--fsdp"], "--fsdp can't run without a GPU"),
+        (["--deepspeed", "zero.json"], "--deepspeed can't run without a GPU"),
+        (["--attn-implementation", "flash_attention_2"], "flash attention can't run without a GPU"),
+        (["--use-cpu", "--deepspeed", "zero.json"], "can't read the DeepSpeed config zero.json: No such file"),
+        (["--use-cpu", "--deepspeed", "zero"], "SFTConfig refuses these flags"),
+        (["--attn-implementation", "sdap"], "can't use the attention 'sdap'"),
+        (["--resume-from-checkpoint"], "found no whole checkpoint"),
+        (["--merge-adapter"], "no effect without --use-peft"),
+    ],
+)
+def test_a_mistake_in_the_flags_is_found_before_any_data_is_prepared(command, words, message):
+    status, _, errors = command(*words)
+    assert (status, Cache.at(None).files()) == (1, [])
+    assert message in errors
+
+
+def test_a_launchers_choice_of_fsdp_is_refused_without_a_gpu(command, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    assert "accelerate's FSDP can't run without a GPU" in command()[2]
+
+
+def test_training_on_the_cpu_is_announced_unless_it_was_asked_for(command, caplog):
+    assert command("--use-cpu")[0] == 0
+    assert "on the CPU" not in caplog.text
+    assert command()[0] == 0
+    assert "training on the CPU, since torch" in caplog.text
+
+
+def test_tasks_of_srun_that_arent_ranks_are_warned_of(command, caplog, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    assert command()[0] == 0
+    assert "each trains alone on all of the data" in caplog.text
+
+
+def test_a_resume_is_refused_before_the_weights_are_loaded(command, short_model):
+    assert "Loading weights" in command()[2]
+    numbered("a.jsonl", 5)
+    status, _, errors = command("--resume-from-checkpoint")
+    assert status == 1
+    assert "out/checkpoint-1: can't resume from this cursor: the examples of 'a' differ" in errors
+    assert "Loading weights" not in errors
+
+
+def test_deepspeeds_launcher_starts_the_ranks(short_model):
+    words = ["--data-path", numbered("a.jsonl", 4), "--model", short_model, "--output-dir", "out", "--max-steps", 1]
+    done = launch("deepspeed", 2, "--module", "tuning", "train", *words)
+    assert (done.returncode, done.stdout.count("Saved the model")) == (0, 1), done.stderr
+    assert Path("out/checkpoint-1/rng_state_1.pth").exists()
+
+
+def test_flash_attention_that_isnt_installed_is_found_before_any_data_is_prepared(short_model, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # transformers would look for a kernel there.
+    words = ["--data-path", numbered("a.jsonl", 4), "--model", short_model, "--output-dir", "out", "--use-cpu"]
+    done = run_tuning("train", *words, "--attn-implementation", "flash_attention_2")
+    assert (done.returncode, Cache.at(None).files()) == (1, [])
+    assert "can't use the attention 'flash_attention_2'" in done.stderr
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_stops_when_loaded_as_the_closing_line_says_and_a_merged_one_as_it_is(tuning, short_model, tied):
+    tokenizer = AutoTokenizer.from_pretrained(short_model, eos_token="<|endoftext|>")
+    base = AutoModelForCausalLM.from_pretrained(short_model)
+    base.config.eos_token_id = base.generation_config.eos_token_id = tokenizer.eos_token_id
+    base.config.tie_word_embeddings = tied
+    base.tie_weights()
+    base.save_pretrained("base"), tokenizer.save_pretrained("base")
+    rows = [{"question": row["question"], "answer": "No"} for row in sums(4)]
+    words = ["train", "--data-path", write_jsonl("a.jsonl", rows), "--model", "base", "--use-peft", "--max-steps", 30]
+    words += ["--learning-rate", 0.03, "--add-special-tokens", "<new>", "--output-dir", "out"]
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": rows[0]["question"]}], add_generation_prompt=True, return_tensors="pt"
+    )
+
+    def reply(model):
+        return tokenizer.decode(model.generate(**prompt, max_new_tokens=8)[0, prompt["input_ids"].shape[1] :])
+
+    status, printed, errors = tuning(*words)
+    assert status == 0, errors
+    model = AutoPeftModelForCausalLM.from_pretrained("out")
+    assert reply(model) != "No<|im_end|>"
+    exec(printed.splitlines()[-1].strip(), {"model": model, "GenerationConfig": GenerationConfig})
+    assert reply(model) == "No<|im_end|>"
+
+    status, printed, errors = tuning(*words, "--merge-adapter", "--resume-from-checkpoint")
+    assert "The merged model is in out/merged" in printed, errors
+    merged = AutoModelForCausalLM.from_pretrained("out/merged")
+    assert reply(merged) == "No<|im_end|>"
+    torch.testing.assert_close(merged(**prompt).logits, model(**prompt).logits, atol=1e-3, rtol=1e-3)
+    assert "<new>" in AutoTokenizer.from_pretrained("out/merged").get_vocab()

@@ -1,0 +1,71 @@
+"""Bring the ranks to the first step together, and on the same data.
+
+Each rank reads the data and the checkpoint for itself. Where machines share no disk they may find different things, or
+take very different times. Left alone, that ends in a collective that hangs, or in a model trained on two runs at once.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from tuning.errors import TuningError, described
+
+# The trainer's own collectives give up after half an hour, and preparing data may take much longer.
+_PATIENCE = timedelta(days=7)
+
+
+class Fact(NamedTuple):
+    """Something that must be the same on all ranks."""
+
+    subject: str
+    """What it is about, as in "the checkpoint". Only the values are compared."""
+    value: object
+
+
+@contextmanager
+def waiting_for_all_ranks() -> Iterator[None]:
+    """Leave the block only when all ranks have finished it, however long they take. If one fails, all do."""
+    if not _has_other_ranks():
+        yield
+        return
+    group = dist.new_group(timeout=_PATIENCE)
+    _gather(None, group)  # NCCL connects a group at its first use, and that step has the usual short timeout.
+    try:
+        yield
+    except Exception as error:
+        _gather(str(error) if isinstance(error, TuningError) else described(error), group)
+        raise
+    else:
+        for rank, failure in enumerate(_gather(None, group)):
+            if failure is not None:
+                raise TuningError(f"rank {rank} failed: {failure}")
+    finally:
+        dist.destroy_process_group(group)
+
+
+def check_that_ranks_agree(facts: list[Fact], remedy: str) -> None:
+    """Raise an error on all ranks if any rank's facts differ from the first rank's."""
+    if not _has_other_ranks():
+        return
+    first, *others = _gather(facts)
+    for rank, own in enumerate(others, start=1):
+        for expected, found in zip(first, own, strict=True):
+            if found.value != expected.value:
+                raise TuningError(
+                    f"the ranks differ on {expected.subject}: rank 0 has {expected.value}, and rank {rank} has "
+                    f"{found.value}. {remedy}"
+                )
+
+
+def _has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _gather(value: object, group: Any = None) -> list[Any]:
+    """Return each rank's value, in the order of the ranks."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=group)
+    return values
