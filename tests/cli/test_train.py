@@ -1,7 +1,5 @@
 """What `tuning train` finds before it spends any time, and what it says at the end."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest

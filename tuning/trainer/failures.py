@@ -16,7 +16,7 @@ _ERRORS = (OSError, EOFError, MemoryError, ValueError, RuntimeError, SafetensorE
 # From the words by which an error shows its cause, to what the user can do.
 _LOADING_REMEDIES = {
     r"out of memory|can't allocate memory|Cannot allocate memory|MemoryError": "Memory ran out.",
-    r"[Ss]ize mismatch|doesn't match|no place for|Missing key|different number of parameter groups|find a checkpoint index": (
+    r"[Ss]ize mismatch|doesn't match|no place for|Missing key|number of parameter groups|find a checkpoint index": (
         "Resume with the model and the LoRA settings that saved it."
     ),
     r"SafetensorError|PytorchStreamReader|EOFError": "One of its files is damaged. Resume from an earlier checkpoint.",
