@@ -103,7 +103,7 @@ def test_an_adapter_stops_when_loaded_as_the_closing_line_says_and_a_merged_one_
     assert status == 0, errors
     model = AutoPeftModelForCausalLM.from_pretrained("out")
     assert reply(model) != "No<|im_end|>"
-    exec(printed.splitlines()[-1].strip(), {"model": model, "GenerationConfig": GenerationConfig})
+    exec(printed.splitlines()[-2].strip(), {"model": model, "GenerationConfig": GenerationConfig})
     assert reply(model) == "No<|im_end|>"
 
     status, printed, errors = tuning(*words, "--merge-adapter", "--resume-from-checkpoint")

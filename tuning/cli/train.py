@@ -76,15 +76,15 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any], tokenize
 
 
 def _closing_lines(folder: str, *, is_adapter: bool, is_merged: bool) -> str:
-    lines = [f"Saved the model to {folder}"]
+    lines = []
     if is_merged:
-        lines.append(f"It is an adapter. The merged model is in {Path(folder, _MERGED)}, and needs no PEFT.")
+        lines.append(f"The model is an adapter. The merged model is in {Path(folder, _MERGED)}, and needs no PEFT.")
     elif is_adapter:
         lines += [
-            "It is an adapter, and PEFT doesn't load its stop tokens. Use --merge-adapter, or after loading it, set:",
+            "The model is an adapter, and PEFT doesn't load its stop tokens. Use --merge-adapter, or after loading it:",
             f"    model.generation_config = GenerationConfig.from_pretrained({folder!r})",
         ]
-    return "\n".join(lines)
+    return "\n".join([*lines, f"Saved the model to {folder}"])  # Scripts read the last line.
 
 
 def _make_trainer(model: str, model_args: ModelConfig, args: SFTConfig, data: DataProcessor) -> StatefulSFTTrainer:
