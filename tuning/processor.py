@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tuning import experimental
 from tuning.catalog.catalog import Catalog
 from tuning.loader.pipeline import Pipeline, PluginPipeline
+from tuning.loader.rows import rows_of
 from tuning.order.deal import Topology
 from tuning.report.plan import make_report, with_steps
 from tuning.spec.config import DataConfig
@@ -60,6 +61,11 @@ class DataProcessor:
         # This writes the file if it is missing.
         catalog.cache.fetch(path, lambda: sequence.next_epoch(sequence.mix.start()))
         return Dataset.from_file(str(path))
+
+    def rows(self, split: str = "train") -> Iterator[dict[str, Any]]:
+        """The rows of the first epoch, in order: whole, untokenized, and each with its `dataset`, `file` and `line`."""
+        sequence = self.pipeline.with_rows.sequence(split)
+        return rows_of(sequence, epochs=1)
 
     def report(self, batch_size: int | None = None) -> dict[str, Any]:
         """What training would see, as `inspect --json` prints it. With a global `batch_size`, also in steps."""

@@ -18,6 +18,7 @@ from tuning.transform.tasks import Task
 from tuning.transform.tokens.flat import Tokens
 
 _ROW = "row"
+_WHOLE_ROW = "whole_row"
 _IMAGE_FILES = "image_files"
 _FILE_TYPE = pa.struct({"data": pa.large_binary(), "path": pa.string(), "digest": pa.string()})
 _IMAGES_TYPE = pa.struct({"files": pa.list_(_FILE_TYPE), "text": pa.large_string(), "end": pa.int32()})
@@ -32,6 +33,9 @@ def to_columns(examples: Examples) -> dict[str, pa.Array]:
         columns[name] = pa.array(values)
     if any(examples.images):
         columns[_IMAGE_FILES] = pa.array(examples.images, _IMAGES_TYPE)
+    if texts := examples.whole_rows:  # A book may be cut into thousands of examples, so only the first has its row.
+        firsts = [None if text is previous else text for previous, text in zip([None, *texts], texts, strict=False)]
+        columns[_WHOLE_ROW] = pa.array(firsts, pa.large_string())
     columns[_ROW] = to_arrow(examples.rows.astype(np.int32))
     return columns
 
@@ -55,12 +59,14 @@ class ExampleTable:
         self._sequences = {name: _read_tokens(batch, name) for name in task.sequences}
         self._values = {name: batch[name] for name in task.values}
         self._images = batch[_IMAGE_FILES] if _IMAGE_FILES in batch.schema.names else None
+        self._whole_rows = batch[_WHOLE_ROW] if _WHOLE_ROW in batch.schema.names else None
 
     def example(self, number: int, places: Places) -> Example[Tokens]:
         """The example with this number. `places` are those of the chunk's rows."""
         sequences = {name: tokens[number] for name, tokens in self._sequences.items()}
         values = {name: column[number].as_py() for name, column in self._values.items()}
-        return Example(sequences, values, self._images_of(number), Origin(places, self.rows.item(number)))
+        whole_row = None if self._whole_rows is None else self._whole_rows[number].as_py()
+        return Example(sequences, values, self._images_of(number), Origin(places, self.rows.item(number)), whole_row)
 
     def _images_of(self, number: int) -> Images | None:
         stored = None if self._images is None else self._images[number].as_py()

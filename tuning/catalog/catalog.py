@@ -1,12 +1,13 @@
 """A config's datasets, for one tokenizer."""
 
 import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tuning.cache.folder import Cache
 from tuning.catalog.adjusting import adjusted
 from tuning.catalog.dataset import Dataset
-from tuning.catalog.manifest import Inheritance, find_exports
+from tuning.catalog.manifest import Inheritance, find_exports, with_row_exports_opened
 from tuning.catalog.opening import open_datasets
 from tuning.errors import TuningError
 from tuning.log import log
@@ -28,7 +29,7 @@ class Catalog:
     """All that follows from a config and a tokenizer. No data is read until `datasets` is called."""
 
     def __init__(self, config: DataConfig, given: "PreTrainedTokenizerFast | ProcessorMixin") -> None:
-        self.config = config
+        self.config = config = with_row_exports_opened(config)
         self.task = TASKS[SFT.name]
         steps = [bind_steps(config, index) for index in range(len(config.datasets))]
         self._exports = find_exports(config)
@@ -85,6 +86,13 @@ class Catalog:
         config = self.config.model_copy(update={"datasets": configs})
         datasets = open_datasets(config, self.settings, self._recipes, self._exports, self.cache)
         return [dataset for dataset in datasets if dataset.config.name not in resting]
+
+    def keeping_rows(self) -> "Catalog":
+        """The same data, opened anew so that each example comes with its whole row."""
+        catalog = copy.copy(self)
+        catalog._recipes = [replace(recipe, keeps_rows=True) for recipe in self._recipes]
+        catalog._datasets = None
+        return catalog
 
     def _make_encoder(self) -> Encoder:
         settings = self.settings

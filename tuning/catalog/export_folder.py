@@ -12,7 +12,7 @@ are gone from the stage are those that have moved. That is all that it takes to 
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,6 +23,8 @@ REJECTS = "rejects.jsonl"
 DROPPED = "dropped.jsonl"
 FOLDERS = {"train": "train_dataset", "validation": "validation_dataset"}
 ENTRIES = (*FOLDERS.values(), "tokenizer", REJECTS, DROPPED)
+ROW_FILES = {"train": "train.jsonl", "validation": "validation.jsonl"}
+"""The files of a JSONL export. Users have files of these names too, so only such an export may replace them."""
 STAGE_PREFIX = ".staging-"
 
 _LOCK = "in-use"
@@ -31,13 +33,13 @@ _INCOMING = "incoming"
 
 
 @contextmanager
-def swapped_in(folder: Path) -> Iterator[Path]:
-    """Yield a stage to write an export in. If the block succeeds, that export replaces the one in `folder`."""
+def swapped_in(folder: Path, entries: Sequence[str] = ENTRIES) -> Iterator[Path]:
+    """Yield a stage to write an export in. If the block succeeds, that export replaces the `entries` in `folder`."""
     stage = Path(tempfile.mkdtemp(prefix=STAGE_PREFIX, dir=folder))
     with claimed(stage / _LOCK, patience=0):
         try:
             yield stage
-            _swap(stage, folder)
+            _swap(stage, folder, entries)
         finally:
             _discard(stage, folder)
 
@@ -52,12 +54,12 @@ def repair(folder: Path, *, tidy: bool) -> None:
                     _discard(stage, folder)
 
 
-def _swap(stage: Path, folder: Path) -> None:
+def _swap(stage: Path, folder: Path, entries: Sequence[str]) -> None:
     """Move the old export's parts into the stage and the new ones out of it, with the manifest last."""
-    new_parts = [part for part in ENTRIES if (stage / part).exists()]
+    new_parts = [part for part in entries if (stage / part).exists()]
     (stage / _INCOMING).write_text("\n".join(new_parts))
     (stage / _OLD).mkdir()
-    for part in ENTRIES:
+    for part in entries:
         if (folder / part).exists():
             (folder / part).rename(stage / _OLD / part)
         if part in new_parts:

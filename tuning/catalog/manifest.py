@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel
 
-from tuning.catalog.export_folder import FOLDERS, MANIFEST, repair
+from tuning.catalog.export_folder import FOLDERS, MANIFEST, ROW_FILES, repair
 from tuning.errors import TuningError, file_errors
 from tuning.files import as_path, children, is_remote, kind_of, open_binary, retried
 from tuning.spec.config import DataConfig
@@ -17,6 +17,8 @@ from tuning.spec.dataset import DataSetConfig
 from tuning.spec.settings import ProcessorConfig
 
 VERSION = 1
+ROWS_FORMAT = "tuning-rows"
+ROWS_VERSION = 1
 
 # The settings that a config takes from an export that it names.
 EXPORTED_SETTINGS = {
@@ -72,10 +74,10 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
 
 
-def holds_manifest(folder: Path) -> bool:
-    """Whether the folder has a manifest of ours, and not just a file of that name."""
+def holds_manifest(folder: Path, format_: str = "tuning-export") -> bool:
+    """Whether the folder has a manifest of ours, of this format, and not just a file of that name."""
     path = folder / MANIFEST
-    return kind_of(path) == "file" and b'"tuning-export"' in retried(path, path.read_bytes)[:100]
+    return kind_of(path) == "file" and f'"{format_}"'.encode() in retried(path, path.read_bytes)[:100]
 
 
 def _looks_exported(folder: Path) -> bool:
@@ -161,6 +163,28 @@ class Inheritance:
     def settings_under(self, given: ProcessorConfig) -> ProcessorConfig:
         """The settings that the config has, and the inherited ones where it has none."""
         return ProcessorConfig.model_validate(self.settings | given.model_dump(exclude_unset=True, exclude_none=True))
+
+
+def with_row_exports_opened(config: DataConfig) -> DataConfig:
+    """The config, with the files of a JSONL export in place of its folder. Those are plain data, and may be edited."""
+    datasets = []
+    for dataset in config.datasets:
+        update: dict[str, list[str]] = {"data_paths": [], "validation_paths": list(dataset.validation_paths)}
+        for path in dataset.data_paths:
+            folder = as_path(path)
+            if _looks_exported(folder) or not _holds_rows(folder):
+                update["data_paths"].append(path)
+                continue
+            update["data_paths"].append(str(folder / ROW_FILES["train"]))
+            if not dataset.holds_out and not dataset.split and kind_of(folder / ROW_FILES["validation"]):
+                update["validation_paths"].append(str(folder / ROW_FILES["validation"]))
+        datasets.append(dataset if update["data_paths"] == dataset.data_paths else dataset.model_copy(update=update))
+    return config if datasets == config.datasets else config.model_copy(update={"datasets": datasets})
+
+
+def _holds_rows(folder: Path) -> bool:
+    with file_errors(f"read {folder}"):
+        return kind_of(folder) == "directory" and holds_manifest(folder, ROWS_FORMAT)
 
 
 def find_exports(config: DataConfig) -> dict[str, Export]:

@@ -3,12 +3,12 @@
 import gc
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from tuning.cli.flags import DataFlags, Model, Tokenizer, with_data_flags
+from tuning.cli.flags import DataFlags, Model, Tokenizer, set_log_level, with_data_flags
 from tuning.cli.loading import open_data
 from tuning.errors import TuningError, file_errors, printable
 from tuning.experimental import check_type
@@ -31,36 +31,61 @@ app = typer.Typer(
 )
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"tuning {version('tuning-data')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _version: Annotated[
+        bool, Option("--version", is_eager=True, callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 @with_data_flags
 def prepare(
-    model: Model,
     output_dir: Annotated[str, Option(help="Where the export goes: a folder, or a URL such as s3://bucket/export.")],
     flags: DataFlags,
+    model: Model = None,
+    format_: Annotated[
+        Literal["parquet", "jsonl"], Option("--format", help="Tokenized examples, or the rows that they are made of.")
+    ] = "parquet",
     epochs: Annotated[int, Option(min=1, help="How many epochs to export.")] = 1,
     tokenizer: Tokenizer = None,
     num_train_dataset_shards: Annotated[int | None, Option(min=1, help="How many files of training data.")] = None,
     num_eval_dataset_shards: Annotated[int | None, Option(min=1, help="How many files of validation data.")] = None,
 ) -> None:
-    """Export the examples in training order, as Parquet. Loads no model weights."""
-    data = _open_without_model(flags, tokenizer or model)
+    """Export the examples in training order, as Parquet, or their rows as JSON Lines. Loads no model weights."""
+    file_counts = {"train": num_train_dataset_shards, "validation": num_eval_dataset_shards}
+    if format_ == "jsonl" and any(file_counts.values()):
+        raise TuningError("--format jsonl writes one file for each split. Leave out the number of shards.")
+    data = _open_without_model(flags, model, tokenizer)
+    from tuning.export.rows import write_rows
     from tuning.export.write import write_export
 
-    file_counts = {"train": num_train_dataset_shards, "validation": num_eval_dataset_shards}
-    manifest = write_export(data.pipeline, as_path(output_dir), epochs, file_counts)
-    training = sum(shard.examples for shard in manifest.shards["train"])
-    validation = sum(shard.examples for shard in manifest.shards["validation"])
-    print(f"Exported {training:,} training and {validation:,} validation examples to {output_dir}")
+    if format_ == "jsonl":
+        counts, unit = write_rows(data.pipeline.with_rows, as_path(output_dir), epochs), "rows"
+    else:
+        shards = write_export(data.pipeline, as_path(output_dir), epochs, file_counts).shards
+        counts, unit = {split: sum(shard.examples for shard in shards[split]) for split in shards}, "examples"
+    print(f"Exported {counts['train']:,} training and {counts['validation']:,} validation {unit} to {output_dir}")
 
 
 @app.command()
 @with_data_flags
 def inspect(
-    model: Model,
     flags: DataFlags,
+    model: Model = None,
     tokenizer: Tokenizer = None,
     batch_size: Annotated[
-        int | None, Option(min=1, help="Per device, times ranks, times accumulation. Default 8.")
+        int | None, Option(min=1, help="Per device, times ranks, times accumulation. By default the config's, or 8.")
     ] = None,
     step: Annotated[int | None, Option(min=1, help="Show the examples of this training step.")] = None,
     examples: Annotated[int, Option(min=0, help="Otherwise, how many to show of each dataset.")] = 1,
@@ -71,7 +96,7 @@ def inspect(
     shows_examples = bool(html) or not as_json
     if step and not shows_examples:
         raise TuningError("--json holds no examples, so --step has no effect on it. Leave one out.")
-    data = _open_without_model(flags, tokenizer or model)
+    data = _open_without_model(flags, model, tokenizer)
     from tuning.report.examples import examples_of_step, first_examples
     from tuning.report.page import write_page
     from tuning.report.plan import with_steps
@@ -79,7 +104,7 @@ def inspect(
 
     report = data.report()
     pipeline = data.pipeline
-    step_size = batch_size or _USUAL_BATCH_SIZE
+    step_size = batch_size or _step_size(data.config)
     if step:
         shown = examples_of_step(pipeline, step, step_size)
     else:
@@ -92,51 +117,111 @@ def inspect(
         print_report(with_steps(report, step_size), shown)
 
 
-def _open_without_model(flags: DataFlags, tokenizer: str) -> "DataProcessor":
+def _step_size(config: DataConfig) -> int:
+    """Return the number of examples in a step of the config's run, on one device."""
+    batch_size = config.training.get("per_device_train_batch_size") or _USUAL_BATCH_SIZE
+    accumulation = config.training.get("gradient_accumulation_steps") or 1
+    if not all(isinstance(number, int) and number > 0 for number in (batch_size, accumulation)):
+        raise TuningError(f"{config.origin.place(['training'])}: the batch size must be a whole number above 0.")
+    return int(batch_size * accumulation)
+
+
+def _model_to_use(flag: str | None, config: DataConfig) -> str:
+    model = flag or config.model
+    if not model:
+        raise TuningError("name a model: with --model, or as `model` in the config.")
+    return model
+
+
+def _open_without_model(flags: DataFlags, model: str | None, tokenizer: str | None) -> "DataProcessor":
     """Open the data for a command that builds no model, and so can mostly do without torch."""
     gc.set_threshold(100_000)  # Imports and chunks make many objects, and few cycles.
     config = flags.config()
     has_handlers = any(dataset.data_handlers for dataset in config.datasets)
-    return open_data(config, tokenizer, needs_torch=has_handlers)  # A handler might load a model of its own.
+    training = config.training | ({"tokenizer": tokenizer} if tokenizer else {})
+    # A handler might load a model of its own.
+    return open_data(config, _model_to_use(model or tokenizer, config), training, needs_torch=has_handlers)
+
+
+def _print_trl_help(is_asked: bool) -> None:
+    if is_asked:
+        from tuning.cli.trl_flags import describe_trl_flags
+
+        print(describe_trl_flags())
+        raise typer.Exit
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 @with_data_flags
 def train(
     context: typer.Context,
-    model: Model,
     flags: DataFlags,
+    model: Model = None,
     tokenizer: Tokenizer = None,
     save_model_dir: Annotated[str | None, Option(help="Where the final model goes, if not to --output-dir.")] = None,
     merge_adapter: Annotated[
-        bool, Option("--merge-adapter", help="Also save the adapter merged into its model, in merged/.")
+        bool | None,
+        Option("--merge-adapter/--no-merge-adapter", help="Also save the adapter merged into its model, in merged/."),
+    ] = None,
+    _help_trl: Annotated[
+        bool, Option("--help-trl", is_eager=True, callback=_print_trl_help, help="List all of TRL's flags.")
     ] = False,
 ) -> None:
     """Fine-tune a model with TRL's SFTTrainer.
 
-    Also takes every flag of TRL's SFTConfig and ModelConfig, such as --output-dir, --max-steps, --learning-rate and
-    --use-peft. --resume-from-checkpoint alone resumes from the newest whole checkpoint in --output-dir. With the
-    value auto, it starts afresh if there is none. SIGTERM saves a checkpoint, and ends the run with status 143.
+    It takes every flag of TRL's SFTConfig and ModelConfig, which --help-trl lists. A config may hold them under
+    `training`. These are the most used, with their defaults:
+
+    \b
+      --output-dir FOLDER                 Where checkpoints, run.yaml and the model go. trainer_output
+      --num-train-epochs N                How long to train. 3
+      --max-steps N                       The same in steps. A stream needs it.
+      --learning-rate X                   2e-5
+      --lr-scheduler-type NAME            linear, cosine, constant and others. linear
+      --warmup-steps N                    0
+      --per-device-train-batch-size N     8
+      --gradient-accumulation-steps N     1
+      --use-peft                          Train a LoRA adapter.
+      --lora-r N, --lora-alpha N          Its rank and scale. 16, 32
+      --dtype NAME                        Of the weights, such as bfloat16. float32
+      --attn-implementation NAME          Such as flash_attention_2.
+      --logging-steps N                   10
+      --eval-steps N                      By default, after each epoch.
+      --save-steps N                      500
+      --save-total-limit N                How many checkpoints to keep. All
+      --report-to NAME                    Such as wandb or tensorboard. none
+      --resume-from-checkpoint [PATH]     Alone: the newest. With auto: the newest, if there is one.
+
+    SIGTERM saves a checkpoint, and ends the run with status 143.
     """
     config = flags.config()
-    from tuning.cli.train import Saving, run_training
-    from tuning.cli.trl_flags import parse_trl_flags
+    model = _model_to_use(model, config)
+    from tuning.cli.train import run_training
+    from tuning.cli.trl_flags import parse_trl_flags, read_training_block
 
     own_flags = [flag for parameter in context.command.params for flag in parameter.opts]
-    given = parse_trl_flags(context.args, own_flags)
-    # TRL has these two flags as well, but typer has taken them.
-    if flags.seed is not None:
-        given["seed"] = flags.seed
-    if flags.log_level is not None:
-        given["log_level"] = flags.log_level.lower()
-    closing_lines = run_training(config, model, given, tokenizer, Saving(save_model_dir, merge_adapter))
+    taken_by_typer = {
+        "tokenizer": tokenizer,
+        "save_model_dir": save_model_dir,
+        "merge_adapter": merge_adapter,
+        "seed": flags.seed,
+        "log_level": flags.log_level and flags.log_level.lower(),
+    }
+    given = read_training_block(config) | parse_trl_flags(context.args, own_flags)
+    given |= {name: value for name, value in taken_by_typer.items() if value is not None}
+    set_log_level(given.get("log_level"))
+    closing_lines = run_training(config, model, given, flags.plugin or [])
     if SPEAKS:
         print(closing_lines)
 
 
 @app.command()
 @with_data_flags
-def validate(flags: DataFlags, file: Annotated[str | None, Argument(help="The same as --data-config.")] = None) -> None:
+def validate(
+    flags: DataFlags,
+    file: Annotated[str | None, Argument(help="The same as --data-config.")] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail, and don't only warn, if a path matches nothing.")] = False,
+) -> None:
     """Check a config without reading its data. That covers keys, values, handlers, and that its paths exist."""
     from tuning.sources.discovery import find_sources
     from tuning.transform.handlers.binding import bind_steps
@@ -149,7 +234,14 @@ def validate(flags: DataFlags, file: Annotated[str | None, Argument(help="The sa
         try:
             find_sources(dataset)
         except TuningError as error:  # The data may be on another machine.
-            log.warning(f"{config.origin.place(['datasets', index])}: {error}")
+            message = f"{config.origin.place(['datasets', index])}: {error}"
+            if strict:
+                raise TuningError(message) from error
+            log.warning(message)
+    if config.training:  # This takes seconds, since it imports TRL.
+        from tuning.cli.trl_flags import read_training_block
+
+        read_training_block(config)
     names = ", ".join(dataset.name for dataset in config.datasets)
     print(printable(f"The config is valid. Datasets: {names}"))
 

@@ -19,7 +19,7 @@ from tuning.transform.handlers.registry import find_handler, load_plugin
 _SWITCHES = ("packing", "shuffle", "streaming", "deduplicate")
 # The spellings of each flag that may be given only once. typer would silently drop all but the last value.
 _ONCE = (
-    ("--data-config", "--data-config-path"),
+    ("--data-config", "--data-config-path", "--config"),
     ("--data-path", "--training-data-path"),
     ("--data-config-data-path",),
     ("--validation-data-path",),
@@ -30,7 +30,9 @@ _WITH_ESCAPES = ("response_template", "instruction_template", "data_formatter_te
 _FORMATTED_COLUMN = "formatted_text"
 
 
-Model = Annotated[str, Option("--model", "--model-name-or-path", help="A Hub id or a folder.")]
+Model = Annotated[
+    str | None, Option("--model", "--model-name-or-path", help="A Hub id or a folder, if the config names none.")
+]
 Tokenizer = Annotated[str | None, Option("--tokenizer", "--tokenizer-name-or-path", help="If not the model's.")]
 
 
@@ -38,9 +40,12 @@ Tokenizer = Annotated[str | None, Option("--tokenizer", "--tokenizer-name-or-pat
 class DataFlags:
     """The flags that all commands with data share. One that wasn't given is None, and leaves the config as it is."""
 
-    data_config: Annotated[str | None, Option("--data-config", "--data-config-path", help="A YAML or JSON config.")] = (
-        None
-    )
+    data_config: Annotated[
+        str | None, Option("--data-config", "--config", "--data-config-path", help="A YAML or JSON config.")
+    ] = None
+    overrides: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key of the config. May repeat.")
+    ] = None
     data_config_name: Annotated[str | None, Option(help="A preset; see `tuning presets`.")] = None
     data_config_data_path: Annotated[str | None, Option(help="The data for that preset.")] = None
     data_path: Annotated[
@@ -79,7 +84,7 @@ class DataFlags:
 
     def config(self) -> DataConfig:
         """Return the config that the flags name, with their overrides. Also set the log level and load plug-ins."""
-        _set_log_level(self.log_level)
+        set_log_level(self.log_level)
         for plugin in self.plugin or ():
             load_plugin(plugin)
         config = self._named_config()
@@ -87,13 +92,14 @@ class DataFlags:
 
     def _named_config(self) -> DataConfig:
         """Return the config of a file, of a preset with a path, or of a bare path."""
+        overrides = self.overrides or ()
         match self.data_config, self.data_config_name, self.data_config_data_path, self.data_path:
             case str(file), None, None, None:
-                return DataConfig.from_file(file)
+                return DataConfig.from_file(file, overrides)
             case (None, str(preset), str(path), None) | (None, str(preset), None, str(path)):
-                return DataConfig.from_preset(preset, path)
+                return DataConfig.from_preset(preset, path).assigned(overrides)
             case None, None, None, str(path):
-                return DataConfig.from_path(path)
+                return DataConfig.from_path(path).assigned(overrides)
         raise TuningError(
             "name the data in exactly one of three ways: --data-config FILE, "
             "--data-config-name PRESET with --data-config-data-path PATH, or --data-path PATH."
@@ -160,7 +166,8 @@ class DataFlags:
         return {"name": "apply_custom_jinja_template", "arguments": arguments}
 
 
-def _set_log_level(level: str | None) -> None:
+def set_log_level(level: str | None) -> None:
+    """Set the level of our own log, if one is given."""
     if not level:
         return
     if level.lower() not in _LOG_LEVELS:

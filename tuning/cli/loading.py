@@ -17,8 +17,12 @@ if TYPE_CHECKING:
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
-def open_data(config: DataConfig, model: str, *, needs_torch: bool, **options: Any) -> "DataProcessor":
-    """Return the config's data for the processor or the tokenizer of `model`. `options` go to `from_pretrained`."""
+def open_data(config: DataConfig, model: str, flags: dict[str, Any], *, needs_torch: bool) -> "DataProcessor":
+    """Return the config's data for the processor or the tokenizer of `model`, or for one that training's flags name."""
+    options: dict[str, Any] = {"revision": flags.get("model_revision")}
+    options["trust_remote_code"] = flags.get("trust_remote_code") is True
+    if flags.get("tokenizer"):
+        model, options["revision"] = flags["tokenizer"], None  # The model's revision isn't another tokenizer's.
     has_processor = any(_has_file(model, name, options.get("revision")) for name in _PROCESSOR_FILES)
     # Where mistral-common is installed, transformers would prefer its tokenizer, which has no offsets and no template.
     options = {**options, "mistral_format": False}

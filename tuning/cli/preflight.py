@@ -54,7 +54,7 @@ def try_flags(given: dict[str, Any], model_args: ModelConfig) -> tuple[dict[str,
 
     The SFTConfig that is built here is only a trial, since our defaults depend on whether there is validation data.
     """
-    deepspeed = given.get("deepspeed") or ""
+    deepspeed = str(given.get("deepspeed"))
     if deepspeed.endswith(".json"):  # It may also be the config itself.
         with file_errors(f"read the DeepSpeed config {deepspeed}"):
             Path(deepspeed).read_bytes()

@@ -1,6 +1,5 @@
 """`tuning train`: from TRL's flags to a trained and saved model."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 
 from tuning.cli.loading import open_data
 from tuning.cli.preflight import check_accelerator, check_attention, check_launcher, try_flags
+from tuning.cli.run_file import write_run_file
 from tuning.cli.trl_flags import from_flags, make_sft_config
 from tuning.errors import TuningError, described, file_errors, located
 from tuning.processor import DataProcessor
@@ -21,25 +21,17 @@ from tuning.trainer.sft import StatefulSFTTrainer
 _MERGED = "merged"
 
 
-@dataclasses.dataclass(frozen=True)
-class Saving:
-    """Our own flags on what is saved at the end."""
-
-    folder: str | None
-    """Where the final model goes, if not to the output folder."""
-    merge_adapter: bool
-
-
-def run_training(config: DataConfig, model: str, given: dict[str, Any], tokenizer: str | None, saving: Saving) -> str:
-    """Train and save a model, and return the lines that say so. `given` holds the flags of TRL that the user gave.
+def run_training(config: DataConfig, model: str, given: dict[str, Any], plugins: list[str]) -> str:
+    """Train and save a model, and return the lines that say so. `given` holds the flags that aren't about data.
 
     The steps are ordered by their cost, so that a mistake is found before the data is prepared, or else before the
     weights are loaded.
     """
-    with file_errors(f"make {saving.folder}"):
-        Path(saving.folder or ".").mkdir(parents=True, exist_ok=True)
+    save_to, merges = given.get("save_model_dir"), given.get("merge_adapter", False)
+    with file_errors(f"make {save_to}"):
+        Path(save_to or ".").mkdir(parents=True, exist_ok=True)
     model_args: ModelConfig = from_flags(ModelConfig, given)
-    if not model_args.use_peft and (saving.merge_adapter or any(name.startswith("lora_") for name in given)):
+    if not model_args.use_peft and (merges or any(name.startswith("lora_") for name in given)):
         raise TuningError("LoRA flags have no effect without --use-peft. Add it, or leave them out.")
     check_accelerator(given)
     check_launcher()
@@ -48,13 +40,7 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any], tokenize
 
     # With this setting of FSDP's, a model that a handler loads would get its weights on one rank only.
     with waiting_for_all_ranks(), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-        data = open_data(
-            config,
-            tokenizer or model,
-            needs_torch=True,
-            revision=None if tokenizer else model_args.model_revision,  # The model's isn't another tokenizer's.
-            trust_remote_code=given.get("trust_remote_code", False),
-        )
+        data = open_data(config, model, given, needs_torch=True)
         has_validation = "validation" in data.pipeline.splits
         if checkpoint and not given.get("ignore_data_skip"):
             with located(checkpoint.folder):
@@ -63,16 +49,18 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any], tokenize
     args = make_sft_config(given, has_validation=has_validation)
     args.model_init_kwargs = loading_options
     trainer = _make_trainer(model, model_args, args, data)
+    if args.should_save:
+        write_run_file(Path(args.output_dir), data, model, given, plugins)
     _train(trainer, checkpoint.folder if checkpoint else None)
 
-    folder = saving.folder or str(args.output_dir)
+    folder = save_to or str(args.output_dir)
     save_final_model(trainer, Path(folder))
     trainer.save_state()
-    should_merge = saving.merge_adapter and args.should_save
+    should_merge = merges and args.should_save
     trainer.end()
     if should_merge:
         save_merged_model(trainer, model, loading_options, Path(folder), Path(folder, _MERGED))
-    return _closing_lines(folder, is_adapter=model_args.use_peft, is_merged=saving.merge_adapter)
+    return _closing_lines(folder, is_adapter=model_args.use_peft, is_merged=merges)
 
 
 def _closing_lines(folder: str, *, is_adapter: bool, is_merged: bool) -> str:

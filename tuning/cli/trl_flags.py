@@ -1,14 +1,25 @@
-"""Read the flags of TRL's config classes from a command line, and build those classes."""
+"""Read the flags of TRL's config classes from a command line or a config, and build those classes."""
 
 import argparse
 import dataclasses
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
 from transformers import HfArgumentParser
 from trl import ModelConfig, SFTConfig
 
-from tuning.errors import TuningError, unknown
+from tuning.errors import TuningError, located, unknown
+from tuning.spec.config import DataConfig
+
+_FIELD_TYPES = {
+    field.name: str(field.type)
+    for config_class in (SFTConfig, ModelConfig)
+    for field in dataclasses.fields(config_class)
+    if field.init
+}
+# The flags of `tuning train` that are ours, and that a config's `training` may hold.
+_OWN_KEYS: dict[str, type] = {"tokenizer": str, "save_model_dir": str, "merge_adapter": bool}
 
 
 class _Parser(HfArgumentParser):  # type: ignore[misc]
@@ -18,29 +29,76 @@ class _Parser(HfArgumentParser):  # type: ignore[misc]
         raise TuningError(f"{message}.")
 
 
+def _make_parser() -> _Parser:
+    parser = _Parser([SFTConfig, ModelConfig], allow_abbrev=False, add_help=False, usage=argparse.SUPPRESS)
+    for action in parser._actions:
+        # TRL's switches that default to None, such as --bf16, would insist on a value.
+        is_switch = getattr(action.type, "__name__", "") == "string_to_bool"
+        if is_switch or action.dest == "resume_from_checkpoint":
+            action.nargs = "?"
+            action.const = True if is_switch else "true"
+    return parser
+
+
+def describe_trl_flags() -> str:
+    """Return the help for all of TRL's flags, with TRL's defaults."""
+    parser = _make_parser()
+    for action in parser._actions:
+        action.option_strings = [flag for flag in action.option_strings if "_" not in flag]
+    return str(parser.format_help())
+
+
 def parse_trl_flags(words: list[str], own_flags: list[str]) -> dict[str, Any]:
     """Return the fields of SFTConfig and ModelConfig that `words` give, without any defaults.
 
     `own_flags` are the command's other flags, which may be suggested in place of an unknown one.
     """
-    parser = _Parser([SFTConfig, ModelConfig], allow_abbrev=False)
-    known_flags = list(own_flags)
-    for action in parser._actions:
-        known_flags += [flag for flag in action.option_strings if "_" not in flag]
-        action.default = argparse.SUPPRESS
-        # TRL's switches that default to None, such as --bf16, would insist on a value.
-        is_switch = getattr(action.type, "__name__", "") == "string_to_bool"
-        if is_switch or action.dest == "resume_from_checkpoint":
-            action.nargs = "?"
-            action.const = "true"
-
+    parser = _parser_without_defaults()
     given, unparsed = parser.parse_known_args(words)
     if unparsed:
         word = unparsed[0]
         if word.startswith("-"):
-            raise TuningError(unknown("flag", word.partition("=")[0], known_flags))
+            flags = [flag for action in parser._actions for flag in action.option_strings if "_" not in flag]
+            raise TuningError(unknown("flag", word.partition("=")[0], own_flags + flags))
         raise TuningError(f"stray word {word!r}.")
     return dict(vars(given))
+
+
+@cache
+def _parser_without_defaults() -> _Parser:
+    parser = _make_parser()
+    for action in parser._actions:
+        action.default = argparse.SUPPRESS
+    return parser
+
+
+def read_training_block(config: DataConfig) -> dict[str, Any]:
+    """Check a config's `training` as flags are checked, and return their values. Those include our own flags."""
+    given: dict[str, Any] = {}
+    for name, value in config.training.items():
+        if value is not None:
+            with located(config.origin.place(["training", name])):
+                given |= _read_key(name, value)
+    return given
+
+
+def _read_key(name: str, value: object) -> dict[str, Any]:
+    if name == "plugin":
+        raise TuningError("a config never imports code. Pass --plugin on the command line.")
+    if name in _OWN_KEYS:
+        if not isinstance(value, _OWN_KEYS[name]):
+            raise TuningError(f"expected {'true or false' if _OWN_KEYS[name] is bool else 'a path'}; found {value!r}.")
+        return {name: value}
+    if name not in _FIELD_TYPES:
+        raise TuningError(unknown("key", name, [*_FIELD_TYPES, *_OWN_KEYS]))
+    # No word on a command line can stand for all mappings and lists, so these go to TRL as they are.
+    if isinstance(value, dict | list):
+        if type(value).__name__ not in _FIELD_TYPES[name]:
+            raise TuningError(f"expected a single value; found a {type(value).__name__}.")
+        return {name: value}
+    if isinstance(value, bool) and "bool" in _FIELD_TYPES[name]:
+        return {name: value}
+    return parse_trl_flags([f"--{name}={value}"], [])
 
 
 def from_flags(config_class: Any, given: dict[str, Any]) -> Any:

@@ -2,14 +2,14 @@
 
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tuning.catalog.export_folder import ENTRIES, MANIFEST, STAGE_PREFIX, swapped_in
+from tuning.catalog.export_folder import MANIFEST, STAGE_PREFIX, swapped_in
 from tuning.files import children, is_remote, kind_of, retried
 
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs")
@@ -32,20 +32,20 @@ class Stage:
             file.unlink()
 
 
-def staged(folder: Path) -> AbstractContextManager[Stage]:
-    """Open a stage for an export. If the block succeeds, what it wrote replaces the export in `folder`."""
+def staged(folder: Path, entries: Sequence[str]) -> AbstractContextManager[Stage]:
+    """Open a stage for an export. If the block succeeds, what it wrote replaces the `entries` in `folder`."""
     if is_remote(folder):
-        return _remote_stage(folder)
-    return _local_stage(folder)
+        return _remote_stage(folder, entries)
+    return _local_stage(folder, entries)
 
 
 @contextmanager
-def _local_stage(folder: Path) -> Iterator[Stage]:
+def _local_stage(folder: Path, entries: Sequence[str]) -> Iterator[Stage]:
     """Stage an export inside its folder. If the export fails, a folder that was created for it is removed again."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with swapped_in(folder) as stage:
+        with swapped_in(folder, entries) as stage:
             yield Stage(stage)
     finally:
         if is_new and not any(folder.iterdir()):
@@ -53,7 +53,7 @@ def _local_stage(folder: Path) -> Iterator[Stage]:
 
 
 @contextmanager
-def _remote_stage(folder: Any) -> Iterator[Stage]:
+def _remote_stage(folder: Any, entries: Sequence[str]) -> Iterator[Stage]:
     """Stage an export in a local temporary folder, from which its files are uploaded to a remote one."""
     remote = folder / f"{STAGE_PREFIX}{uuid.uuid4().hex}"
     try:
@@ -63,15 +63,15 @@ def _remote_stage(folder: Any) -> Iterator[Stage]:
             not_uploaded = [path for path in stage.folder.rglob("*") if path.is_file()]
             for file in not_uploaded:
                 stage.done(file)
-        _copy_into_place(remote, folder)
+        _copy_into_place(remote, folder, entries)
     finally:
         with suppress(OSError):
             _remove(remote)
 
 
-def _copy_into_place(uploaded: Any, folder: Any) -> None:
+def _copy_into_place(uploaded: Any, folder: Any, entries: Sequence[str]) -> None:
     """Replace the export in `folder` with the uploaded one. Each file is copied, since an object store can't rename."""
-    for part in ENTRIES:
+    for part in entries:
         _remove(folder / part)
     manifest_last = sorted(_files_in(uploaded), key=lambda file: file.name == MANIFEST)
     for file in manifest_last:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import pyarrow as pa
 
 from tuning.catalog.catalog import Catalog
 from tuning.catalog.dataset import TRAIN
-from tuning.catalog.export_folder import DROPPED, ENTRIES, FOLDERS, MANIFEST, REJECTS, repair
+from tuning.catalog.export_folder import DROPPED, ENTRIES, FOLDERS, MANIFEST, REJECTS, ROW_FILES, repair
 from tuning.catalog.listing import Listing
-from tuning.catalog.manifest import VERSION, Manifest, Shard, holds_manifest
+from tuning.catalog.manifest import ROWS_FORMAT, VERSION, Manifest, Shard, holds_manifest
 from tuning.errors import TuningError, described, file_errors
 from tuning.export.shards import write_even_shards, write_shards
 from tuning.export.staging import Stage, staged
@@ -26,43 +27,67 @@ def write_export(
     pipeline: Pipeline, folder: Path, epochs: int, file_counts: Mapping[str, int | None] | None = None
 ) -> Manifest:
     """Export so many epochs of training, and the validation data. `file_counts` may say how many files a split gets."""
+    with replacing_export(pipeline, folder) as stage:
+        shards: dict[str, list[Shard]] = {split: [] for split in FOLDERS}
+        epoch_sizes = {}
+        for split in pipeline.splits:
+            shards[split], epoch_sizes[split] = _write_split(
+                pipeline.sequence(split),
+                stage,
+                FOLDERS[split],
+                epochs if split == TRAIN else 1,
+                (file_counts or {}).get(split),
+            )
+        manifest = _make_manifest(pipeline, epoch_sizes[TRAIN], shards)
+        write_manifest(stage, manifest.model_dump())
+    return manifest
+
+
+@contextmanager
+def replacing_export(pipeline: Pipeline, folder: Path, *, has_rows: bool = False) -> Iterator[Stage]:
+    """Open a stage for the data and the manifest of an export. What all exports hold is added after the block."""
     with file_errors(f"write the export to {folder}", "Make room, or choose another --output-dir."):
         if not is_remote(folder):
             repair(folder, tidy=True)
-        _refuse_to_replace_others(folder)
-        _refuse_to_write_among_data(folder, pipeline.catalog)
-        sequences = {split: pipeline.sequence(split) for split in pipeline.splits}
-        with staged(folder) as stage:
-            shards: dict[str, list[Shard]] = {split: [] for split in FOLDERS}
-            epoch_sizes = {}
-            for split, sequence in sequences.items():
-                shards[split], epoch_sizes[split] = _write_split(
-                    sequence, stage, FOLDERS[split], epochs if split == TRAIN else 1, (file_counts or {}).get(split)
-                )
+        entries = _entries_to_replace(folder, has_rows)
+        _refuse_to_write_among_data(folder, entries, pipeline.catalog)
+        for split in pipeline.splits:  # The data is prepared before anything is written.
+            pipeline.sequence(split)
+        with staged(folder, entries) as stage:
+            yield stage
             _write_tokenizer(pipeline.catalog, stage.folder / "tokenizer")
             tallies = [dataset.tally for dataset in pipeline.datasets]
             _write_listings({tally.name: tally.rejects for tally in tallies}, stage.folder / REJECTS)
             _write_listings({tally.name: tally.matches for tally in tallies}, stage.folder / DROPPED)
-            manifest = _make_manifest(pipeline, epoch_sizes[TRAIN], shards)
-            (stage.folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n", encoding="utf-8")
-    return manifest
 
 
-def _refuse_to_replace_others(folder: Path) -> None:
+def write_manifest(stage: Stage, values: dict[str, Any]) -> None:
+    (stage.folder / MANIFEST).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def _entries_to_replace(folder: Path, has_rows: bool) -> list[str]:
     """An export replaces only an earlier export, and never files that merely have the same names."""
-    if holds_manifest(folder):
-        return
-    for name in (*ENTRIES, MANIFEST):
-        if kind_of(folder / name):
+    earlier: list[str] = []
+    if holds_manifest(folder, ROWS_FORMAT):
+        earlier = [*ENTRIES, *ROW_FILES.values(), MANIFEST]
+    elif holds_manifest(folder):
+        earlier = [*ENTRIES, MANIFEST]
+    wanted = [*ENTRIES, *(ROW_FILES.values() if has_rows else ()), MANIFEST]
+    for name in wanted:
+        if name not in earlier and kind_of(folder / name):
             raise TuningError(f"{folder / name} is no part of a whole export. Move it, or choose another --output-dir.")
+    return [name for name in dict.fromkeys(earlier + wanted) if name != MANIFEST]
 
 
-def _refuse_to_write_among_data(folder: Path, catalog: Catalog) -> None:
-    """The next run would take the export for the data."""
+def _refuse_to_write_among_data(folder: Path, entries: list[str], catalog: Catalog) -> None:
+    """The next run would take the export for the data, or this one would delete the data."""
+    replaced_rows = [identity(folder / name) for name in ROW_FILES.values() if name in entries]
     for dataset in catalog.config.datasets:
         for path in map(as_path, dataset.data_paths + dataset.validation_paths):
             if Path(identity(folder)).is_relative_to(identity(path)):
                 raise TuningError(f"{folder} is within the data at {path}. Choose an --output-dir outside it.")
+            if identity(path) in replaced_rows:
+                raise TuningError(f"the export would replace its own data, {path}. Choose another --output-dir.")
 
 
 def _write_split(

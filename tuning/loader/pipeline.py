@@ -1,6 +1,7 @@
 """All stages up to the batches, joined together. The report, the export and the trainer work with this."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tuning import experimental
@@ -58,6 +59,11 @@ class Pipeline:
         for dataset in self.datasets:
             tokens |= dataset.tally.counts.stops
         return sorted(tokens)
+
+    @cached_property
+    def with_rows(self) -> "Pipeline":
+        """The same pipeline, in which each example comes with its whole row. That doubles the cache, so few do."""
+        return Pipeline(self.catalog.keeping_rows())
 
     def sequence(self, split: str) -> ExampleSequence:
         """The examples of `train` or `validation`, in order."""
@@ -166,6 +172,10 @@ class PluginPipeline(Pipeline):
         if holds_out and experimental.takes(self.name, "split"):
             return [TRAIN, VALIDATION]
         return [TRAIN]
+
+    @cached_property
+    def with_rows(self) -> Pipeline:
+        raise TuningError(f"the loader {self.name!r} gives only batches, not rows. Remove `type`.")
 
     def sequence(self, split: str) -> ExampleSequence:
         raise TuningError(f"the loader {self.name!r} gives only batches, not examples. Remove `type`.")

@@ -1,39 +1,54 @@
 """The whole config. A file, a preset and a bare path all become one `DataConfig`."""
 
-import glob
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import PrivateAttr, ValidationError, ValidationInfo, model_validator
+from pydantic import ConfigDict, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
 from tuning.errors import TuningError, unknown
-from tuning.files import as_path, is_remote, is_url
+from tuning.files import as_path
 from tuning.spec.dataset import DataSetConfig
 from tuning.spec.fms import translated
-from tuning.spec.model import Model, explain, mistake, text_keys
+from tuning.spec.layers import read_layers, with_assignments
+from tuning.spec.locations import anchor_paths, expand_paths
+from tuning.spec.model import Model, PathText, explain, mistake
 from tuning.spec.settings import ProcessorConfig
-from tuning.spec.yaml_file import ConfigSource, read_text, read_values
+from tuning.spec.training import with_data_keys_moved
+from tuning.spec.yaml_file import ConfigSource, read_text
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 
 
+def _add_keys_of_files(schema: dict[str, Any]) -> None:
+    """Tell editors of the keys that only a file has. They are gone once it has been read."""
+    description = "The config, or list of them, that this one is laid over."
+    paths = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
+    schema["properties"]["extends"] = {"description": description, "anyOf": paths}
+    schema["patternProperties"] = {"^x-": {}}
+
+
 class DataConfig(Model):
-    """The datasets of a fine-tuning run, and how to prepare and mix them."""
+    """The datasets of a fine-tuning run, and how to prepare and mix them. It may hold the rest of the run too."""
+
+    model_config = ConfigDict(json_schema_extra=_add_keys_of_files)
+    keys_of_files = ("extends",)
 
     dataprocessor: ProcessorConfig = ProcessorConfig()
     datasets: list[DataSetConfig] = []
     """At least one, unless a plug-in loader brings its own data."""
+    model: PathText | None = None
+    """The model's Hub id or folder, for the commands. `--model` overrides it."""
+    training: dict[str, Any] = {}
+    """The flags of `tuning train`, without their dashes."""
     _origin: ConfigSource = PrivateAttr(ConfigSource())
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a YAML or JSON config."""
-        file = as_path(os.fspath(path))
-        values, origin = read_values(file, text_keys())
-        config = cls._validated(values, origin)
-        return cls._validated(_with_anchored_paths(config, file.parent), origin)
+    def from_file(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Self:
+        """Read a YAML or JSON config, and those that it extends. Each override is a `KEY=VALUE`, as for `--set`."""
+        return cls._with_paths_settled(*read_layers(as_path(os.fspath(path)), overrides))
 
     @classmethod
     def from_preset(cls, name: str, path: str | os.PathLike[str]) -> Self:
@@ -46,6 +61,12 @@ class DataConfig(Model):
     def from_path(cls, path: str | os.PathLike[str]) -> Self:
         """Take the data at `path`, with every default."""
         return cls._validated({"datasets": [{"data_paths": [path]}]}, ConfigSource())
+
+    def assigned(self, overrides: Sequence[str]) -> Self:
+        """Return a copy of a config that comes from no file, with each `KEY=VALUE` applied."""
+        if not overrides:
+            return self
+        return self._with_paths_settled(*with_assignments(self.model_dump(exclude_unset=True), overrides))
 
     def overridden(self, settings: dict[str, Any], each_dataset: dict[str, Any]) -> Self:
         """Return a copy with other values for some keys of `dataprocessor`, and for some keys of every dataset.
@@ -71,6 +92,16 @@ class DataConfig(Model):
         return self._origin
 
     @classmethod
+    def _with_paths_settled(cls, written: object, origin: ConfigSource) -> Self:
+        """Build a config whose paths are expanded and anchored. Validating first puts the values in one form."""
+        values = cls._validated(written, origin).model_dump(exclude_unset=True)
+        expand_paths(values, origin)
+        for dataset, entry in zip(cls._validated(values, origin).datasets, values.get("datasets", []), strict=True):
+            entry["name"] = dataset.name  # A default name comes from the path before it is made absolute.
+        anchor_paths(values, origin)
+        return cls._validated(values, origin)
+
+    @classmethod
     def _validated(cls, values: object, origin: ConfigSource) -> Self:
         """Build a config from plain values, and raise its mistakes as one TuningError that gives their places."""
         try:
@@ -85,7 +116,7 @@ class DataConfig(Model):
     def _in_our_spelling(cls, given: Any, info: ValidationInfo) -> Any:
         # A direct call of `model_validate` has no origin, in which to note what was renamed.
         moves = info.context.moves if isinstance(info.context, ConfigSource) else {}
-        return translated(given, moves)
+        return with_data_keys_moved(translated(given, moves), moves)
 
     @model_validator(mode="after")
     def _replies_have_a_start(self) -> Self:
@@ -143,33 +174,3 @@ def preset_text(name: str) -> str:
     if name not in PRESETS:
         raise TuningError(unknown("preset", name, PRESETS))
     return read_text(PRESETS[name])
-
-
-def _with_anchored_paths(config: DataConfig, folder: Path) -> dict[str, Any]:
-    """Return the config's values, with the paths that exist in its `folder` made absolute."""
-    values = config.model_dump(exclude_unset=True)
-    for dataset, entry in zip(config.datasets, values.get("datasets", []), strict=True):
-        entry["name"] = dataset.name  # A default name comes from the path as it was written.
-        for key in ("data_paths", "validation_paths"):
-            if key in entry:
-                entry[key] = [_anchored(path, folder) for path in entry[key]]
-
-    settings = values.get("dataprocessor", {})
-    for key in ("chat_template_path", "cache_dir"):
-        if settings.get(key):
-            settings[key] = _anchored(settings[key], folder)
-    if benchmarks := settings.get("decontaminate"):
-        benchmarks["data_paths"] = [_anchored(path, folder) for path in benchmarks["data_paths"]]
-    return values
-
-
-def _anchored(path: str, folder: Path) -> str:
-    """Return a path or a glob made absolute if it matches something in `folder`, and otherwise as it is."""
-    if is_url(path) or is_remote(folder):
-        return path
-    if os.path.exists(folder / path):  # noqa: PTH110 (pathlib's raises on a name that is too long)
-        return str((folder / path).absolute())
-    pattern = str(Path(glob.escape(str(folder.absolute())), path))
-    if any(glob.iglob(pattern, recursive=True)):  # noqa: PTH207
-        return pattern
-    return path

@@ -112,7 +112,7 @@ class DataSetConfig(Model):
 
     data_paths: Paths = Field(min_length=1)
     """Files, folders, globs, URLs or a Hub id. A relative path is tried from the config's folder, then from here."""
-    name: str = Field(default_factory=lambda given: _name_from(given.get("data_paths")), min_length=1)
+    name: str = Field(default_factory=lambda given: default_name(given.get("data_paths")), min_length=1)
     """By default, taken from the first path."""
     builder: str | None = None
     """The files' format, where their extension doesn't tell, or another builder of `load_dataset`."""
@@ -211,7 +211,7 @@ class DataSetConfig(Model):
         return self
 
 
-def _name_from(paths: list[str] | None) -> str:
+def default_name(paths: list[str] | None) -> str:
     """Return a dataset's default name: the last part of its first path that is no pattern, without its extension."""
     first_path = Path(paths[0] if paths else "")
     parts = [part for part in first_path.parts if not glob.has_magic(part)]

@@ -36,6 +36,8 @@ class Model(BaseModel):
 
     home: ClassVar[str] = ""
     """Where in a config the model's keys stand, in words for the message about a misplaced key."""
+    keys_of_files: ClassVar[tuple[str, ...]] = ()
+    """Further keys, which are used up when a file is read."""
 
     @model_validator(mode="before")
     @classmethod
@@ -54,10 +56,12 @@ class Model(BaseModel):
     @classmethod
     def _explain_unknown_key(cls, key: object) -> str:
         """Say where the key belongs if another part of the config has it, and otherwise which keys are valid."""
+        if key in cls.keys_of_files:
+            return f"only a file can have the key {key!r}. Use `DataConfig.from_file`."
         for model in Model.__subclasses__():
             if model.home and key in model.model_fields:
                 return f"the key {key!r} belongs {model.home}. Move it there."
-        return unknown("key", key, cls.model_fields)
+        return unknown("key", key, [*cls.model_fields, *cls.keys_of_files])
 
 
 @cache

@@ -35,7 +35,12 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
     """PyYAML's safe loader, in C if that is installed. The resolver below makes `1e-1` a number, and not text."""
 
 
-_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
+class _Dumper(yaml.SafeDumper):
+    """PyYAML's safe dumper. The same resolver makes it quote a text such as `1e-1`."""
+
+
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789")
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,19 @@ class ConfigSource:
     path: Path | None = field(default=None, compare=False)
     lines: dict[Keys, int] = field(default_factory=dict, compare=False)
     moves: Moves = field(default_factory=dict, compare=False)
+    written_in: "dict[Keys, tuple[ConfigSource, Keys]]" = field(default_factory=dict, compare=False)
+    """For a config of several layers: the layer that each value comes from, and its keys there."""
+    flag: str = field(default="", compare=False)
+    """For a layer that is a `--set`: that flag, without its value."""
 
     def place(self, keys: Keys) -> str:
         """Name the value under `keys`, as in "data.yaml, line 7, datasets[0].split"."""
+        if self.flag:
+            return self.flag
         written = self._as_written(tuple(keys))
+        if self.written_in:
+            layer, keys_there = self._layer_of(written)
+            return layer.place(keys_there)
         parts = []
         if self.path:
             parts.append(str(self.path))
@@ -57,6 +71,19 @@ class ConfigSource:
         if dotted := _dotted(written):
             parts.append(dotted)
         return ", ".join(parts) or "config"
+
+    def file_of(self, keys: Keys) -> Path | None:
+        """Return the file in which the value under `keys` stands, if it stands in one."""
+        if self.written_in:
+            layer, _ = self._layer_of(self._as_written(tuple(keys)))
+            return layer.path
+        return self.path
+
+    def _layer_of(self, keys: tuple[str | int, ...]) -> "tuple[ConfigSource, Keys]":
+        """Return the layer of the value under `keys` or, if none has it, of the nearest entry around it."""
+        end = max(end for end in range(len(keys) + 1) if keys[:end] in self.written_in)
+        layer, keys_there = self.written_in[keys[:end]]
+        return layer, (*keys_there, *keys[end:])
 
     def _as_written(self, keys: tuple[str | int, ...]) -> tuple[str | int, ...]:
         """Undo the moves of the value under `keys` and of all that holds it, from the innermost outward."""
@@ -95,6 +122,25 @@ def read_values(path: Path, text_keys: Collection[str]) -> tuple[Any, ConfigSour
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         first_line = str(error).partition("\n")[0]
         raise TuningError(f"{path}: not a valid config: {first_line}.") from error
+
+
+def parse_value(text: str, *, is_text: bool) -> Any:
+    """Read one value from the command line as YAML. What is no YAML, or is meant as text, stays as it was typed."""
+    try:
+        _check_limits(Path("--set"), text)
+        node = yaml.compose(text, _Loader)
+        value = _Loader("").construct_document(_as_typed(node, (), is_text=is_text)) if node else text or None
+    except (yaml.YAMLError, ValueError):
+        return text
+    is_structure = isinstance(value, list | dict)
+    if text.startswith(("[", "{", '"', "'")) or (value is None and text in ("", "null", "~")):
+        return value
+    return text if is_text or is_structure or isinstance(value, str) else value
+
+
+def dump_values(values: object) -> str:
+    """Write values as YAML that `read_values` reads back as they are."""
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 def read_text(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from tuning.transform.rows import BadRows, PlacedRow
 from tuning.transform.shapes.detection import column_names, settle_layout
 from tuning.transform.shapes.ignored import note_ignored_columns
 from tuning.transform.shapes.rules import RoleFinder, ShapedExample
+from tuning.transform.shapes.writing import RowWriter
 from tuning.transform.tasks import TASKS
 from tuning.transform.tokens.length import fit, truncate
 from tuning.transform.tokens.tokenizing import tokenize_examples
@@ -90,6 +91,8 @@ class _Transform:
         shaped = self._read_shapes(families, finder)
         note_ignored_columns(rows, finder.rule.shape, self.recipe, self.counts)
         whole = self._tokenize(shaped)
+        if self.recipe.keeps_rows:
+            whole = replace(whole, whole_rows=self._whole_rows(shaped, whole))
         fitted = self._fit(whole, shaped, finder)
         kept = self._drop_untrainable(fitted)
         self._count_lost_rows(rows, shaped, whole, kept, finder)
@@ -145,6 +148,14 @@ class _Transform:
         examples = [example for of_row in shaped.values() for example in of_row]
         rows = np.array([number for number, of_row in shaped.items() for _ in of_row], np.int32)
         return tokenize_examples(examples, rows, self.task.sequences, self.task.values, self.recipe, self.counts)
+
+    def _whole_rows(self, shaped: dict[int, list[ShapedExample]], whole: Examples) -> list[str]:
+        writer = RowWriter(self.recipe, whole)
+        texts = []
+        for number, examples in shaped.items():
+            with located(self.raw_rows[number].place):
+                texts += [writer.write(example) for example in examples]
+        return texts
 
     def _fit(self, examples: Examples, shaped: dict[int, list[ShapedExample]], finder: RoleFinder) -> Examples:
         """Apply `on_long_row`. An example that is too long to use is left in, with no tokens."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tuning.errors import TuningError
-from tuning.transform.chat.conversation import Span
+from tuning.transform.chat.conversation import Conversation, Span
 from tuning.transform.images.files import ImageFile
 
 
@@ -17,6 +17,13 @@ class Images(NamedTuple):
     """The example's text as the processor takes it, with one token for each image."""
     end: int = 0
     """The position just after the last token that stands for an image. No cut may fall before it."""
+
+
+class PromptAndCompletion(NamedTuple):
+    """Two texts that are joined as they are."""
+
+    prompt: str
+    completion: str
 
 
 @dataclass(slots=True)
@@ -42,6 +49,8 @@ class Document:
     """The same images once they are loaded, and their tokens in the text have been expanded."""
     image_spans: Sequence[Span] = ()
     """The ranges of characters that stand for those images. They are never trained."""
+    made_of: Conversation | PromptAndCompletion | str | None = None
+    """The chat, the two texts or the one text that a row gave. With None, only its tokens can stand for it."""
 
     def check_characters(self) -> None:
         """Refuse a text that no tokenizer can take. JSON can spell half of a character, and Python keeps it."""

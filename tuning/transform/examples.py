@@ -68,6 +68,8 @@ class Example(Generic[Content]):
     images: Images | None = None
     origin: Origin | None = None
     """The cache fills this in when the example is read back. A pack or a filler has none."""
+    whole_row: str | None = None
+    """If the recipe keeps rows: the row as JSON, on the first of its examples."""
 
 
 def join_examples(examples: Sequence[Example[Tokens]]) -> Example[Tokens]:
@@ -96,6 +98,8 @@ class Examples:
     images: list[Images | None]
     rows: Ints
     """The position of each example's row within the chunk, from 0. A row's examples stand together."""
+    whole_rows: list[str] | None = None
+    """If the recipe keeps rows: each example's row as JSON. The examples of one row share the very same object."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -135,4 +139,5 @@ class Examples:
             values={name: [column[number] for number in chosen] for name, column in self.values.items()},
             images=[self.images[number] if keeps else None for number, keeps in zip(chosen, has_start, strict=True)],
             rows=self.rows[numbers],
+            whole_rows=self.whole_rows and [self.whole_rows[number] for number in chosen],
         )

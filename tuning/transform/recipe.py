@@ -59,6 +59,8 @@ class Recipe:
     on_long_row: LongRowPolicy | None
     on_bad_row: BadRowPolicy
 
+    keeps_rows: bool = False
+    """Whether each example comes with its whole row, as `rows()` hands it out."""
     benchmark: PhraseIndex | None = None
     """The phrases that `decontaminate` looks for."""
     layout: Layout | None = None

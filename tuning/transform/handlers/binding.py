@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PositiveInt, PydanticUserError, TypeAdapter, ValidationError
 
 from tuning.errors import TuningError, described, listed, located, unknown
 from tuning.log import log
@@ -20,8 +20,9 @@ from tuning.transform.handlers.steps import HandlerStep
 # The keywords that the pipeline fills in, where a handler has them.
 _SUPPLIED_TO_USERS = ("tokenizer",)
 _SUPPLIED_TO_BUILT_INS = ("recipe", "counts", "placed")
-# What fms-hf-tuning hands to `Dataset.map`. None of it changes a result.
-_WITHOUT_EFFECT = {"batched", "batch_size", "num_proc", "desc"}
+_USUAL_BATCH_SIZE = 1000
+# What fms-hf-tuning hands to `Dataset.map`, and not to the handler.
+_MAP_OPTIONS = {"batched", "batch_size", "num_proc", "desc"}
 # fms-hf-tuning's older spellings.
 _OLD_ARGUMENTS = {
     "template": "jinja_template",
@@ -95,7 +96,22 @@ def _bind(entry: HandlerConfig, origin: ConfigSource, keys: Keys) -> HandlerStep
     # fms-hf-tuning's configs say `all` even for these, where it would leave nothing to train.
     if handler.traits.only_drops and removed == "all":
         removed = []
-    return HandlerStep(entry.name, handler, arguments, supplied, removed)
+    batch_size = _batch_size(handler, block, arguments)
+    return HandlerStep(entry.name, handler, arguments, supplied, removed, batch_size=batch_size)
+
+
+def _batch_size(handler: Handler, block: _Given, arguments: dict[str, Any]) -> int | None:
+    """The size of a batched handler's batches. Only its decorator can make a handler batched."""
+    given = block.entries()
+    if handler.is_batched:
+        size = given["batch_size"].checked(PositiveInt | None) if "batch_size" in given else None
+        return size or _USUAL_BATCH_SIZE
+    if "batched" in given and given["batched"].value and not handler.is_built_in and "batched" not in arguments:
+        log.warning(
+            f"{given['batched'].place}: this has no effect, and {handler.function.__name__} gets one row at a time. "
+            "For a list of rows, register it with @handler(batched=True)"
+        )
+    return None
 
 
 def _removed_columns(block: _Given) -> Literal["all"] | list[str]:
@@ -140,7 +156,7 @@ def _given_arguments(block: _Given, parameter_names: list[str]) -> dict[str, _Gi
     direct = block.entries()
     nested = direct.pop("fn_kwargs").entries() if "fn_kwargs" in direct else {}
     direct.pop("remove_columns", None)
-    for name in _WITHOUT_EFFECT:
+    for name in _MAP_OPTIONS:
         # A handler may have a parameter of such a name, and then gets the value, unless `fn_kwargs` has one for it.
         if name not in parameter_names or name in nested:
             direct.pop(name, None)

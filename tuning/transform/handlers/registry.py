@@ -9,9 +9,9 @@ import textwrap
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from tuning.errors import TuningError, described, file_errors, unknown
 from tuning.files import as_path
@@ -58,6 +58,8 @@ class Handler:
     digest: str = ""
     """A hash of a user's code as it was when it was registered, which is the code that runs."""
     traits: Traits = Traits()
+    is_batched: bool = False
+    """Whether it takes a list of rows instead, and returns a result for each."""
 
     @property
     def source(self) -> str:
@@ -77,12 +79,19 @@ class Handler:
 _HANDLERS: dict[str, Handler] = {}
 
 
-def handler(function: Function) -> Function:
+@overload
+def handler(function: Function) -> Function: ...
+@overload
+def handler(*, batched: bool) -> Callable[[Function], Function]: ...
+def handler(function: Callable[..., Any] | None = None, *, batched: bool = False) -> Any:
     """Register a function under its name, so that a config can list it in `data_handlers`.
 
     It takes a row, and returns a row, a list of rows, or None to drop it. Its typed keywords are its arguments in the
-    config, and one named `tokenizer` is supplied.
+    config, and one named `tokenizer` is supplied. Under `@handler(batched=True)` it takes a list of rows, and returns
+    a list as long, of those results.
     """
+    if function is None:
+        return partial(handler, batched=batched)
     if not inspect.isfunction(function) or not inspect.signature(function).parameters:
         raise TuningError(f"@handler takes a function whose first parameter is the row; found {function!r:.80}.")
     _load_built_ins()
@@ -92,7 +101,7 @@ def handler(function: Function) -> Function:
         if old.is_built_in:
             raise TuningError(f"{name!r} is a built-in handler. Give yours another name.")
         log.warning(f"the handler {name!r} of {function.__module__} replaces that of {old.function.__module__}")
-    _HANDLERS[name] = Handler(function, code_digest(function))
+    _HANDLERS[name] = Handler(function, code_digest(function), is_batched=batched)
     return function
 
 

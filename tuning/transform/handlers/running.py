@@ -1,8 +1,9 @@
 """Take a chunk's rows through a dataset's steps."""
 
+import copy
 import inspect
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tuning.errors import TuningError, Unskippable, described, located
@@ -22,8 +23,8 @@ Family = list[PlacedRow]
 def run_steps(rows: Iterable[PlacedRow], recipe: Recipe, counts: Counts, bad_rows: BadRows) -> list[Family]:
     """What is left of each row after all steps. Those that are dropped or skipped are counted.
 
-    The steps are chained generators, so a row goes through all of them before the next row is read. Only a step that
-    tokenizes waits for the whole chunk, because the engines are fast only on many texts at once.
+    The steps are chained generators, so a row goes through all of them before the next row is read. Only a batched
+    step and one that tokenizes wait for the whole chunk. The engines are fast only on many texts at once.
     """
     families: Iterable[Family] = ([row] for row in rows)
     for step in recipe.steps:
@@ -41,6 +42,11 @@ class _UniqueText(str):
     """
 
 
+def _with_copied_cells(row: PlacedRow) -> PlacedRow:
+    cells, reply_mask = copy.deepcopy((row.cells, row.reply_mask))  # The mask knows its `input_ids` by identity.
+    return replace(row, cells=cells, reply_mask=reply_mask)
+
+
 @dataclass(frozen=True)
 class _StepRunner:
     step: HandlerStep
@@ -48,10 +54,14 @@ class _StepRunner:
     counts: Counts
 
     def run(self, families: Iterable[Family], bad_rows: BadRows) -> Iterator[Family]:
+        apply: Callable[[PlacedRow], list[PlacedRow]] = self._apply
+        if self.step.batch_size:
+            families = list(families)
+            apply = self._apply_in_batches([row for family in families for row in family], self.step.batch_size)
         for family in families:
             try:
                 with located(self.step.title):
-                    results = [result for row in family for result in self._apply(row)]
+                    results = [result for row in family for result in apply(row)]
             except TuningError as error:
                 bad_rows.skip_or_raise(family[0].number, family[0].place, error)
                 continue
@@ -61,40 +71,86 @@ class _StepRunner:
                 self.counts.dropped[self.step.cause] += 1
 
     def _apply(self, row: PlacedRow) -> list[PlacedRow]:
-        """The rows that the handler makes of this one.
+        """The rows that the handler makes of this one."""
+        given = self._given_cells(row)
+        returned = self._call_handler(dict(given), row)
+        return self._new_rows(row, given, returned)
+
+    def _apply_in_batches(self, rows: list[PlacedRow], size: int) -> Callable[[PlacedRow], list[PlacedRow]]:
+        """Call a batched handler on all rows, and return a function that gives what it made of each.
+
+        A batch never reaches beyond its chunk, so it is the same for any number of processes. If a batch fails, each of
+        its rows is tried alone when its turn comes, so that the error is that of the row which caused it.
+        """
+        results: dict[int, list[PlacedRow]] = {}
+        for start in range(0, len(rows), size):
+            # The handler may change a list or a dict in a cell before it fails, so the rows themselves are kept back.
+            batch = rows[start : start + size]
+            copies = [_with_copied_cells(row) for row in batch]
+            try:
+                with located(self.step.title):
+                    results.update(zip(map(id, batch), self._apply_to_batch(copies), strict=True))
+            except Unskippable:
+                raise
+            except TuningError:
+                continue
+
+        def result_of(row: PlacedRow) -> list[PlacedRow]:
+            if id(row) in results:
+                return results[id(row)]
+            return self._apply_to_batch([row])[0]
+
+        return result_of
+
+    def _apply_to_batch(self, batch: list[PlacedRow]) -> list[list[PlacedRow]]:
+        givens = [self._given_cells(row) for row in batch]
+        returned = self._call_handler([dict(given) for given in givens], batch[0])
+        if not isinstance(returned, list) or len(returned) != len(batch):
+            found = f"a list of {len(returned):,}" if isinstance(returned, list) else f"{returned!r:.60}"
+            raise Unskippable(
+                f"got {len(batch):,} rows, and returned {found}. Return a list as long, with None for a row to drop."
+            )
+        return list(map(self._new_rows, batch, givens, returned))
+
+    def _given_cells(self, row: PlacedRow) -> Row:
+        """The objects that the handler is given. It gets a copy of this dict, which it may change.
 
         A column counts as *passed on* if the handler returns the very object that it was given. That decides what
-        `remove_columns` removes, and it is how a template's text is known again under another name. `given` keeps
-        those objects, and the handler gets a copy of the dict, which it may change.
+        `remove_columns` removes, and it is how a template's text is known again under another name.
         """
         given = dict(row.cells)
         watched_columns = list(row.cells) if self.step.remove_columns else list(row.rendered)
         for name in watched_columns:
             if type(given[name]) is str:
                 given[name] = _UniqueText(given[name])
-        results = []
-        for returned in self._call_handler(dict(given), row):
-            cells = self._without_removed(returned, given)
-            rendered = self._rendered_columns(cells, [given[name] for name in row.rendered])
-            results.append(replace(row, cells=cells, rendered=rendered))
-        return results
+        return given
 
-    def _call_handler(self, cells: Row, row: PlacedRow) -> list[Row]:
+    def _new_rows(self, row: PlacedRow, given: Row, returned: object) -> list[PlacedRow]:
+        """The rows that stand for what the handler has `returned` for one row."""
+        if returned is None:
+            return []
+        new_rows = []
+        for result in returned if isinstance(returned, list) else [returned]:
+            if not isinstance(result, dict):
+                raise Unskippable(
+                    f"returned {returned!r:.60}. Return a row (a dict), a list of rows, or None to drop it."
+                )
+            cells = self._without_removed(result, given)
+            rendered = self._rendered_columns(cells, [given[name] for name in row.rendered])
+            new_rows.append(replace(row, cells=cells, rendered=rendered))
+        return new_rows
+
+    def _call_handler(self, argument: Row | list[Row], row: PlacedRow) -> object:
         supplies = {name: self._supply(name, row) for name in self.step.supplied}
         try:
-            returned = self.step.handler.function(cells, **self.step.arguments, **supplies)
-            if returned is None:
-                return []
-            results = list(returned) if isinstance(returned, list | Iterator) else [returned]
+            returned = self.step.handler.function(argument, **self.step.arguments, **supplies)
+            return list(returned) if isinstance(returned, Iterator) else returned
         except TuningError:
             raise
         except (OSError, MemoryError, ImportError) as error:  # These say nothing of the row, and may not recur.
             raise Unskippable(self._describe(error)) from error
         except Exception as error:
             raise TuningError(self._describe(error)) from error
-        if not all(isinstance(result, dict) for result in results):
-            raise Unskippable(f"returned {returned!r:.60}. Return a row (a dict), a list of rows, or None to drop it.")
-        return results
 
     def _supply(self, keyword: str, row: PlacedRow) -> object:
         if keyword == "tokenizer":

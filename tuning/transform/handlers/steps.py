@@ -22,6 +22,8 @@ class HandlerStep:
     """The columns to remove afterwards, unless the handler wrote them."""
     expression: str | None = None
     """The Jinja of a step that stands for `filter` or for a template in `columns`, and not for a handler."""
+    batch_size: int | None = None
+    """The most rows that a batched handler gets at a time. It is None for any other."""
 
     @property
     def traits(self) -> Traits:
@@ -40,4 +42,4 @@ class HandlerStep:
     @cached_property
     def digest(self) -> str:
         """A hash of all that decides what the step does."""
-        return value_digest([self.name, self.handler.digest, self.arguments, self.remove_columns])
+        return value_digest([self.name, self.handler.digest, self.arguments, self.remove_columns, self.batch_size])

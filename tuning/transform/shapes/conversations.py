@@ -6,7 +6,7 @@ from tuning.errors import TuningError, located
 from tuning.spec.message_names import PLAIN_TEXT, ROLE_OF_SPEAKER
 from tuning.transform.chat.conversation import IMAGE, REASONING_KEYS, UNTRAINED_PARTS, Conversation, Message
 from tuning.transform.counts import Counts
-from tuning.transform.document import Document
+from tuning.transform.document import Document, PromptAndCompletion
 from tuning.transform.recipe import Recipe
 from tuning.transform.rows import PlacedRow
 from tuning.transform.shapes.ignored import note_ignored_keys
@@ -124,13 +124,15 @@ def _tools_of(row: PlacedRow, reader: MessageReader) -> list[dict[str, Any]]:
 def render(conversation: Conversation, recipe: Recipe, counts: Counts) -> list[Document]:
     """The documents that the chat template makes of a conversation. Texts for pretraining stay as they are."""
     if conversation.messages and conversation.messages[-1]["role"] == PLAIN_TEXT:
-        return [Document(message["content"]) for message in conversation.messages if message.get("train", True)]
+        texts = [message["content"] for message in conversation.messages if message.get("train", True)]
+        return [Document(text, made_of=text) for text in texts]
     encoder = recipe.encoder
     with located(encoder.template_name):
         documents = mask_within_reach(conversation, encoder.masker(conversation), recipe, counts)
     for document in documents:
         # At inference a processor adds a BOS to a rendered chat, and a tokenizer doesn't.
         document.add_bos = encoder.expander is not None
+        document.made_of = conversation
         counts.unread.update(document.unread)
     count_oddities(conversation, recipe, counts)
     return documents
@@ -161,4 +163,8 @@ def render_without_template(conversation: Conversation, recipe: Recipe, counts: 
         if message["role"] == "assistant":
             turn_ends.append((start, len(text)))
     trained_spans = None if recipe.train_on == "all" else spans
-    return Document(text, trained_spans, turn_ends=turn_ends, image_sources=conversation.images)
+    document = Document(text, trained_spans, turn_ends=turn_ends, image_sources=conversation.images)
+    if spans and spans[-1][1] == len(text) and (trained_spans is None or len(spans) == 1):
+        start, _ = spans[-1]
+        document.made_of = PromptAndCompletion(text[:start], text[start:].removesuffix(eos) or eos)
+    return document

@@ -5,7 +5,7 @@ import re
 from tuning.errors import TuningError
 from tuning.transform.chat.conversation import Message, Span
 from tuning.transform.counts import Counts
-from tuning.transform.document import Document
+from tuning.transform.document import Document, PromptAndCompletion
 from tuning.transform.recipe import Recipe
 from tuning.transform.rows import PlacedRow
 from tuning.transform.shapes.conversations import (
@@ -83,7 +83,7 @@ def read_segments(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[Docume
 def read_text(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[Document]:
     """Plain text, all of which is trained unless `response_template` marks the replies."""
     text, images = place_in_text(row.text("text"), row, recipe)
-    return [Document(text, marked_spans(text, recipe), image_sources=images)]
+    return [Document(text, marked_spans(text, recipe), image_sources=images, made_of=text)]
 
 
 def marked_spans(text: str, recipe: Recipe) -> list[Span] | None:
@@ -112,7 +112,8 @@ def spaced_after(prompt: str, completion: str) -> str:
 def joined(prompt: str, completion: str, recipe: Recipe) -> Document:
     """The two texts as one document that trains the completion."""
     text = prompt + completion
-    return Document(text, None if recipe.train_on == "all" else [(len(prompt), len(text))])
+    spans = None if recipe.train_on == "all" else [(len(prompt), len(text))]
+    return Document(text, spans, made_of=PromptAndCompletion(prompt, completion))
 
 
 def _joined_strings(prompt: str, completion: str, row: PlacedRow, recipe: Recipe, counts: Counts) -> Document:
