@@ -16,15 +16,13 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import (
     AutoTokenizer,
     CLIPImageProcessorPil,
-    LlamaConfig,
-    LlamaForCausalLM,
     LlavaConfig,
     LlavaForConditionalGeneration,
     LlavaProcessor,
     PreTrainedTokenizerFast,
 )
 
-from tests.support import GPT2, GRANITE, SMOL, join_streams, stock_templates, write_jsonl
+from tests.support import GPT2, GRANITE, SMOL, join_streams, saved_model, stock_templates, write_jsonl
 from tuning import DataConfig, DataProcessor, StatefulSFTTrainer
 from tuning.transform.handlers import registry
 
@@ -71,16 +69,6 @@ def short(smol):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=smol.chat_template, **smol.special_tokens_map
     )
-
-
-def saved_model(folder, tokenizer):
-    """A two-layer random model. Its dropout makes the random stream matter."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(tokenizer), attention_dropout=0.1, initializer_range=0.2, **sizes)
-    LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,9 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
+from transformers import LlamaConfig, LlamaForCausalLM
 from trl import SFTConfig
 
 from tuning import DataSetConfig, TuningError
@@ -151,3 +153,13 @@ def illustrated(name, count):
             row["image"] = f"pictures/{number}.png"
             write(Path(name).parent / row["image"], png(picture(number)))
     return write_jsonl(name, rows)
+
+
+def saved_model(folder, tokenizer):
+    """A two-layer random model. Its dropout makes the random stream matter."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(tokenizer), attention_dropout=0.1, initializer_range=0.2, **sizes)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

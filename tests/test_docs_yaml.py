@@ -152,6 +152,15 @@ def the_template_writes_the_text_that_is_trained(text, tokenizer):
     assert sorted(replies(data)) == ["Doors\n\nPush." + EOS, "Lamps\n\nPlug them in." + EOS]
 
 
+@checks("runs.md", "A run in one file")
+def the_file_has_its_own_keys_and_those_of_its_base(text, tokenizer):
+    Path("configs").symlink_to(ROOT / "configs")
+
+    data = load(text, tokenizer)
+    assert (data.config.training["learning_rate"], data.config.training["lr_scheduler_type"]) == (2e-4, "cosine")
+    assert (data.report()["packing"], rows_of(data, "maths")["read"]) == (True, 80)
+
+
 @checks("order.md", "Splitting")
 def a_twentieth_is_held_out_in_whole_customers(text, tokenizer):
     rows = [{"customer": f"c{n % 40}", "text": f"c{n % 40} wrote letter {n}."} for n in range(200)]

@@ -131,7 +131,7 @@ def test_sigterm_to_one_rank_stops_both_and_the_same_command_finishes_the_same_r
     assert "stopped by SIGTERM after step 3 of 5" in seen["stopped"][0]["printed"]
     assert "Saved" not in seen["stopped"][0]["printed"]
     assert "packed documents" not in seen["stopped"][0]["printed"]
-    assert [path.name for path in Path("out").iterdir() if path.name != "README.md"] == ["checkpoint-3"]
+    assert {path.name for path in Path("out").iterdir()} - {"README.md"} == {"checkpoint-3", "run.yaml"}
     shutil.copytree("out", "copy")
 
     seen |= launch_runs(run("resumed", *words, output_dir="out"), *other_runs(FLAGS[name]))[1]

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from tuning.catalog.dataset import TRAIN
 from tuning.catalog.export_folder import ROW_FILES
 from tuning.catalog.manifest import ROWS_FORMAT, ROWS_VERSION, sha256
-from tuning.errors import listed
+from tuning.errors import first_few, listed
 from tuning.export.write import replacing_export, write_manifest
 from tuning.loader.pipeline import Pipeline
 from tuning.loader.rows import rows_of
@@ -19,6 +20,7 @@ def write_rows(pipeline: Pipeline, folder: Path, epochs: int) -> dict[str, int]:
     counts = dict.fromkeys(ROW_FILES, 0)
     files = {}
     forms = set()
+    with_stray_results = []
     with replacing_export(pipeline, folder, has_rows=True) as stage:
         for split in pipeline.splits:
             path = stage.folder / ROW_FILES[split]
@@ -28,6 +30,8 @@ def write_rows(pipeline: Pipeline, folder: Path, epochs: int) -> dict[str, int]:
                     file.write(json.dumps(row, ensure_ascii=False) + "\n")
                     forms.add(next(iter(row)))  # A row's first key tells its form.
                     counts[split] += 1
+                    if _has_result_of_no_call(row):
+                        with_stray_results.append(f"{row['file']}, line {row['line']}")
             files[split] = {"file": path.name, "rows": counts[split], "sha256": sha256(path)}
             stage.done(path)
         heading = {"format": ROWS_FORMAT, "version": ROWS_VERSION, "files": files, "forms": sorted(forms)}
@@ -37,4 +41,15 @@ def write_rows(pipeline: Pipeline, folder: Path, epochs: int) -> dict[str, int]:
             f"the export mixes rows with {listed(sorted(forms))}, so it can't be read back as one dataset. "
             "To train on it, export each shape on its own"
         )
+    if with_stray_results:
+        log.warning(
+            f"{len(with_stray_results):,} row(s) have a tool's result that answers no call, and a hosted service may refuse "
+            f"them: {first_few(with_stray_results, 5)}"
+        )
     return counts
+
+
+def _has_result_of_no_call(row: dict[str, Any]) -> bool:
+    messages = row.get("messages", [])
+    call_ids = [call.get("id") for message in messages for call in message.get("tool_calls", [])]
+    return any(message.get("tool_call_id") not in call_ids for message in messages if message["role"] == "tool")

@@ -20,6 +20,8 @@ from tuning.transform.values import as_json
 # OpenAI's format allows these keys, beside reasoning and masks.
 _KEYS_OF_RESULT = ("role", "content", "tool_call_id")
 _KEYS_OF_OTHERS = ("role", "content", "name", "tool_calls")
+# The format gives each result the id of a call, even one that follows no call.
+_NO_CALL = "unmatched"
 _OUR_KEYS = ("train", UNTRAINED_PARTS, *REASONING_KEYS)
 
 
@@ -86,7 +88,10 @@ def _chat_row(conversation: Conversation, recipe: Recipe) -> Row:
 def _as_openai_has_them(conversation: Conversation, recipe: Recipe) -> list[Message]:
     """The messages with an id for each call and only OpenAI's keys, as far as the template shows no difference."""
     messages = conversation.messages
-    linked = Linker(supplies_ids=True)(messages)
+    linked = [
+        {**message, "tool_call_id": message.get("tool_call_id", _NO_CALL)} if message["role"] == "tool" else message
+        for message in Linker(supplies_ids=True)(messages)
+    ]
     for candidate in ([_only_usual_keys(one) for one in linked], linked, [_only_usual_keys(one) for one in messages]):
         if candidate == messages or _renders_alike(conversation, candidate, recipe):
             return candidate

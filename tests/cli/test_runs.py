@@ -1,0 +1,132 @@
+"""A whole run in one file, and the file that a run saves."""
+
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import yaml
+from transformers import AutoTokenizer
+
+from tests.support import ROOT, saved_model, stock_templates, sums, write, write_jsonl
+
+pytestmark = pytest.mark.slow
+
+RUN = """\
+extends: base.yaml
+training: {output_dir: out, learning_rate: 1e-2, use_peft: true, lora_target_modules: [q_proj], save_strategy: no}
+datasets:
+  - {data_paths: "${SUMS}/sums.jsonl", sampling: 2, split: {validation: 3}, system_prompt: "1e-1"}
+  - {data_paths: "words-*.jsonl", sampling: 1}
+"""
+
+
+def log_of(folder):
+    return json.loads(Path(folder, "trainer_state.json").read_text())["log_history"]
+
+
+def losses(folder):
+    return [(entry["step"], key, entry[key]) for entry in log_of(folder) for key in entry if key.endswith("loss")]
+
+
+@pytest.fixture
+def run_file(short_model, monkeypatch):
+    Path("model").symlink_to(short_model)
+    write_jsonl("data/sums.jsonl", sums(20))
+    write_jsonl("words-0.jsonl", [{"text": f"Word {n}."} for n in range(9)])
+    monkeypatch.setenv("SUMS", "data")
+    training = "{max_steps: 9, logging_steps: 1, per_device_train_batch_size: 2, lr_scheduler_kwargs: {}}"
+    write("configs/base.yaml", f"model: model\ndataprocessor: {{max_seq_length: 128}}\ntraining: {training}")
+    return write("configs/run.yaml", RUN)
+
+
+def test_the_saved_run_repeats_from_another_folder_with_all_that_overrode_the_file(tuning, run_file, monkeypatch):
+    overrides = ["--set", "training.max_steps=6", "--set", "training.learning_rate=0.5", "--learning-rate", 0.03]
+    status, _, errors = tuning("train", "--config", run_file, *overrides, "--seed", 3, "--packing")
+    assert status == 0, errors
+    assert (log_of("out")[0]["learning_rate"], log_of("out")[-1]["step"]) == (0.03, 6)
+    assert Path("out/adapter_config.json").exists()
+
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    monkeypatch.delenv("SUMS")
+    status, _, errors = tuning("train", "--config", "../out/run.yaml", "--output-dir", "again")
+    assert status == 0, errors
+    assert losses("again") == losses("../out")
+    first, second = (yaml.safe_load(Path(folder, "run.yaml").read_text()) for folder in ("../out", "again"))
+    assert first["x-recorded"] == second["x-recorded"]
+    assert first["x-recorded"]["data"].keys() == {"sums", "data"}
+    assert first["x-recorded"]["versions"] == {name: version(name) for name in ("tuning-data", "transformers", "trl")}
+
+
+def test_the_saved_run_has_no_secret_and_spares_the_users_own_file(tuning, run_file):
+    plugin = "from tuning import handler\n@handler\ndef ask(row, **keys):\n    return row"
+    arguments = {"api_key": "SECRET1", "url": "https://me:SECRET2@example.org/a?sig=SECRET3", "eos_token": "kept"}
+    words = ["--hub-token", "SECRET4", "--model-init-kwargs", '{"token": "SECRET5"}', "--max-steps", 1]
+    words += ["--set", f"datasets.sums.data_handlers={json.dumps({'name': 'ask', 'arguments': arguments})}"]
+    words += ["--plugin", write("plugin.py", plugin), "--save-model-dir", "final"]
+    write("out/run.yaml", "mine")
+    status, _, errors = tuning("train", "--config", run_file, *words)
+    assert status == 0, errors
+    text = Path("out/run-resolved.yaml").read_text()
+    saved = yaml.safe_load(text)
+    assert ("SECRET" in text, "final" in text, Path("out/run.yaml").read_text()) == (False, False, "mine")
+    assert saved["datasets"][0]["data_handlers"][0]["arguments"] == {
+        "url": "https://example.org/a",
+        "eos_token": "kept",
+    }
+    assert len(saved["x-recorded"]["secrets_left_out"]) == 4
+    assert saved["x-recorded"]["needs_plugins"] == [str(Path("plugin.py").absolute())]
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("lerning_rate: 1", "unknown key 'lerning_rate'. Did you mean 'learning_rate'?"),
+        ("max_steps: many", "invalid int value: 'many'"),
+        ("max_steps: [1]", "expected a single value"),
+        ("eval_strategy: daily", "invalid choice"),
+        ("merge_adapter: 3", "expected true or false"),
+        ("plugin: mine.py", "never imports code"),
+    ],
+)
+@pytest.mark.parametrize("command", ["validate", "train"])
+def test_training_is_checked_as_flags_are(tuning, run_file, command, key, message):
+    status, _, errors = tuning(command, "--config", write("bad.yaml", f"extends: {run_file}\ntraining:\n  {key}"))
+    assert status == 1
+    assert f"bad.yaml, line 3, training.{key.partition(':')[0]}: " in errors
+    assert message in errors
+
+
+def test_the_other_commands_use_the_files_model_and_batch_size(tuning, run_file):
+    assert "Exported" in tuning("prepare", "--config", run_file, "--output-dir", "export")[1]
+    assert "at a global batch of 2" in tuning("inspect", "--config", run_file)[1]
+    assert "name a model" in tuning("inspect", "--data-path", "words-0.jsonl")[2]
+
+
+def test_validate_fails_on_a_missing_path_only_if_it_is_strict(tuning):
+    write("run.yaml", "datasets: [{data_paths: ./gone.jsonl}]")
+    assert [tuning("validate", "run.yaml", *more)[0] for more in ([], ["--strict"])] == [0, 1]
+
+
+def test_the_version_and_the_flags_can_be_looked_up(tuning):
+    assert tuning("--version")[:2] == (0, f"tuning {version('tuning-data')}\n")
+    usual = [word.strip(",") for word in tuning("train", "--help")[1].partition("Options:")[0].split()]
+    everything = tuning("train", "--help-trl")[1].replace(",", " ").split()
+    assert {word for word in usual if word.startswith("--")} - {*everything} == {"--help-trl"}
+    assert {"--learning-rate", "--use-peft"} <= {*usual}
+    assert "--neftune-noise-alpha" in everything
+
+
+@pytest.mark.parametrize("recipe", ["sft-lora", "agents", "pretrain", "images"])
+def test_a_recipe_runs_on_the_samples(tuning, recipe, short_model, tiny_llava, caplog):
+    model, more = short_model, []
+    if recipe == "agents":
+        tokenizer = AutoTokenizer.from_pretrained(short_model, chat_template=stock_templates()["qwen3"])
+        model = saved_model("qwen", tokenizer)
+    if recipe == "images":
+        model, more = tiny_llava, ["--set", "dataprocessor.image_processor_kwargs=null"]  # Those are SmolVLM's.
+    words = ["--config", ROOT / "configs" / f"{recipe}.yaml", "--model", model, "--max-steps", 2, *more]
+    status, printed, errors = tuning("train", *words)
+    assert (status, printed.splitlines()[-1]) == (0, f"Saved the model to out/{recipe}"), errors
+    assert any("eval_loss" in entry for entry in log_of(f"out/{recipe}"))
