@@ -43,6 +43,11 @@ def is_remote(path: Path) -> bool:
     return not isinstance(path, Path)
 
 
+def is_on_hub(path: Path) -> bool:
+    """Whether a path from `as_path` is on the Hugging Face Hub, which allows only so many requests in a while."""
+    return getattr(path, "protocol", None) == "hf"
+
+
 def as_path(text: str) -> Path:
     """Turn a path or a URL into a Path. A URL really gives a UPath, which has the same methods."""
     if not is_url(text) or text.startswith(_LOCAL_SCHEME):

@@ -91,7 +91,7 @@ def test_the_file_of_the_first_writer_stays_in_place():
         cache.fetch(path, lambda: [pa.record_batch({"writer": ["first"]})])
         return [pa.record_batch({"writer": ["second"]})]
 
-    batch, _ = cache.fetch(path, make_while_another_writes)
+    batch = cache.fetch(path, make_while_another_writes).batch
     assert batch.to_pylist() == [{"writer": "first"}]
     assert cache.files() == [path]
 

@@ -24,6 +24,16 @@ def append_checksum(path: Path) -> None:
         file.write(_hash_of_start(file, path.stat().st_size))
 
 
+def stored_checksum(path: Path) -> str:
+    """Return the checksum at a file's end without verifying it, or "" if the file is missing or too short for one."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            file.seek(-_CHECKSUM_BYTES, io.SEEK_END)
+            return file.read(_CHECKSUM_BYTES).hex()
+    except OSError:
+        return ""
+
+
 def is_intact(path: Path) -> bool:
     """Return whether a file holds exactly what was written to it. This reads all of it."""
     with path.open("rb") as file:
@@ -33,6 +43,14 @@ def is_intact(path: Path) -> bool:
         if _hash_of_start(file, content_size) == file.read():
             return True
         return _is_whole_chunk_of_another_version(file)
+
+
+def is_as_written(path: Path, checksum: str) -> bool:
+    """Return whether a file is there, is the one that had this checksum, and is intact."""
+    try:
+        return stored_checksum(path) == checksum and is_intact(path)
+    except FileNotFoundError:
+        return False
 
 
 def _hash_of_start(file: BinaryIO, size: int) -> bytes:

@@ -2,7 +2,9 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +14,7 @@ import pyarrow as pa
 from tuning.cache.columns import to_arrow, to_columns, to_numpy
 from tuning.errors import Unskippable
 from tuning.sources.chunk import BadRow, Chunk
-from tuning.sources.places import Place, Places
+from tuning.sources.places import CompactPlaces, Place
 from tuning.transform.chunk import ImageUse, TransformedChunk
 from tuning.transform.counts import Cause, Counts
 from tuning.transform.index import ENTRY, Index
@@ -39,23 +41,48 @@ class Reject(NamedTuple):
 
 @dataclass(frozen=True)
 class CachedChunk:
-    """A chunk's file, mapped into memory, together with what only the chunk's source can tell."""
+    """All that is known of a chunk but its tokens: the rest of its file, and what only its source can tell.
+
+    This is what a worker hands back, and what a receipt keeps, so that the main process needs to read neither.
+    """
 
     path: Path
-    batch: pa.RecordBatch
+    checksum: str
+    """The checksum of the file that the index and the notes are from."""
     index: Index
-    counts: Counts
-    layout: Layout | None
-    image_files: list[ImageUse]
-    is_new: bool
-    """Whether the file was written just now, and not found in the cache."""
+    notes: str
+    """The counts, the layout and the image files, as JSON."""
+    digest: str
+    """The digest of the chunk that the file was made of."""
     size: int
     """The number of the source's bytes that the chunk stands for."""
-    places: Places
+    places: CompactPlaces
     rejects: list[Reject]
+    is_new: bool = False
+    """Whether the file was written just now, and not found in the cache."""
+    batch: pa.RecordBatch | None = None
+    """The file's content, if it is held in memory or mapped."""
+    rebuild: Callable[[], None] | None = None
+    """Otherwise, a function that makes this chunk's file again, should it prove damaged."""
+
+    @cached_property
+    def counts(self) -> Counts:
+        return _counts_from(self._noted)
+
+    @property
+    def layout(self) -> Layout | None:
+        return _layout_from(self._noted["layout"])
+
+    @property
+    def image_files(self) -> list[ImageUse]:
+        return [ImageUse(*use) for use in self._noted["image_files"]]
+
+    @cached_property
+    def _noted(self) -> Any:
+        return json.loads(self.notes)
 
     @classmethod
-    def read(cls, chunk: Chunk, path: Path, batch: pa.RecordBatch, is_new: bool) -> Self:
+    def read(cls, chunk: Chunk, digest: str, path: Path, batch: pa.RecordBatch, checksum: str, is_new: bool) -> Self:
         """Make sense of `batch`, which is the content of the file at `path` that was made of `chunk`."""
         metadata = batch.schema.metadata or {}
         version = metadata.get(b"version", b"none").decode()
@@ -64,22 +91,17 @@ class CachedChunk:
                 f"{path} is a cached chunk of format version {version}, and this release reads {VERSION}. "
                 "Clear the cache with `tuning cache --clear`, or set another `cache_dir`."
             )
-        index = np.empty(len(batch), ENTRY)
-        for name in _INDEX_COLUMNS:
-            index[name] = to_numpy(batch[name])
-        notes = json.loads(metadata[b"notes"])
-        return cls(
-            path=path,
-            batch=batch,
-            index=index,
-            counts=_counts_from(notes),
-            layout=_layout_from(notes["layout"]),
-            image_files=[ImageUse(*use) for use in notes["image_files"]],
-            is_new=is_new,
-            size=chunk.size,
-            places=chunk.places(),
-            rejects=_find_rejects(chunk, dict(notes["rejects"])),
-        )
+        notes = metadata[b"notes"].decode()
+        rejects = _find_rejects(chunk, dict(json.loads(notes)["rejects"]))
+        return cls(path, checksum, index_of(batch), notes, digest, chunk.size, chunk.places(), rejects, is_new)
+
+
+def index_of(batch: pa.RecordBatch) -> Index:
+    """Copy the index out of a chunk's file."""
+    index = np.empty(len(batch), ENTRY)
+    for name in _INDEX_COLUMNS:
+        index[name] = to_numpy(batch[name])
+    return index
 
 
 def to_batch(result: TransformedChunk) -> pa.RecordBatch:

@@ -1,4 +1,4 @@
-"""A Ray cluster. Chunks travel with their tasks, and results go to the cache, which all nodes must share."""
+"""A Ray cluster. Results go to the cache, which all nodes must share."""
 
 import os
 from collections.abc import Callable
@@ -6,29 +6,33 @@ from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
 
-from tuning.cache.job import Job, Outcome
-from tuning.cache.remote import JOBS_PER_WORKER, RETRIES, WORKER_ENVIRONMENT, Parcel, Remote, work
+from tuning.cache.errands import Errand, Outcome, Result
+from tuning.cache.folder import code_versions
+from tuning.cache.remote import JOBS_PER_WORKER, RETRIES, WORKER_ENVIRONMENT, Remote, work
 from tuning.errors import TuningError, described
 
 
 class Cluster(Remote):
     """Runs jobs as Ray tasks. It connects to Ray with the first job."""
 
+    spans_machines = True
+
     def __init__(self, most_workers: int | None) -> None:
         super().__init__()
         self._most_workers = most_workers
+        self.workers = 1
         self.in_flight = JOBS_PER_WORKER
-        self._tasks: dict[Future[Outcome], Any] = {}
+        self._tasks: dict[Future[Any], Any] = {}
 
     def close(self) -> None:
         while self._tasks:
             self._ray.cancel(self._tasks.popitem()[1])
         super().close()
 
-    def note_redone(self, outcome: Outcome) -> None:
-        if outcome.written:
+    def note_redone(self, problem: str, *, was_reported_written: bool = False) -> None:
+        if was_reported_written:
             self.warn_once("Ray's workers write files that don't appear here. `cache_dir` must be on shared storage")
-        super().note_redone(outcome)
+        super().note_redone(problem)
 
     @cached_property
     def _ray(self) -> Any:
@@ -53,10 +57,12 @@ class Cluster(Remote):
     def _fetcher(self) -> Callable[[Any], bytes]:
         return _get
 
-    def _start(self, parcel: Parcel, job: Job) -> "Future[Outcome]":
-        self.in_flight = self._most_workers or JOBS_PER_WORKER * self._cores()
-        task = self._task.remote(parcel, job)
-        future: Future[Outcome] = task.future()
+    def _start(self, errand: Errand[Result]) -> "Future[Outcome[Result]]":
+        cores = self._cores()
+        self.in_flight = self._most_workers or JOBS_PER_WORKER * cores
+        self.workers = min(self.in_flight, cores)
+        task = self._task.remote(code_versions(), errand)
+        future: Future[Outcome[Result]] = task.future()
         self._tasks[future] = task
         return future
 
@@ -64,12 +70,12 @@ class Cluster(Remote):
         """The cluster's cores at this moment. Nodes come and go."""
         return max(1, int(self._ray.cluster_resources().get("CPU", 0)))
 
-    def _finish(self, future: "Future[Outcome]", parcel: Parcel, job: Job) -> Outcome:
+    def _finish(self, future: "Future[Outcome[Result]]", errand: Errand[Result]) -> Outcome[Result]:
         try:
             return future.result()
         except self._ray.exceptions.RayError as error:
             raise TuningError(
-                f"Ray failed at the rows from {next(job.chunk.rows())[0]}. Check that each node has this package, and "
+                f"Ray failed at {errand.describe()}. Check that each node has this package, and "
                 f"enough memory. {described(getattr(error, 'cause', error))}"
             ) from error
         finally:
@@ -82,6 +88,6 @@ def _get(reference: Any) -> bytes:
     return bytes(ray.get(reference))
 
 
-def _work(parcel: Parcel, job: Job) -> Outcome:
+def _work(versions: list[str], errand: Errand[Result]) -> Outcome[Result]:
     os.environ.update(WORKER_ENVIRONMENT)
-    return work(parcel, job)
+    return work(versions, errand)

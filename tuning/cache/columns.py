@@ -56,15 +56,15 @@ class ExampleTable:
     def __init__(self, batch: pa.RecordBatch, task: Task) -> None:
         self.rows = to_numpy(batch[_ROW])
         """The position of each example's row within the chunk."""
-        self._sequences = {name: _read_tokens(batch, name) for name in task.sequences}
-        self._values = {name: batch[name] for name in task.values}
+        self.sequences = {name: _read_tokens(batch, name) for name in task.sequences}
+        self.values = {name: batch[name] for name in task.values}
         self._images = batch[_IMAGE_FILES] if _IMAGE_FILES in batch.schema.names else None
         self._whole_rows = batch[_WHOLE_ROW] if _WHOLE_ROW in batch.schema.names else None
 
     def example(self, number: int, places: Places) -> Example[Tokens]:
         """The example with this number. `places` are those of the chunk's rows."""
-        sequences = {name: tokens[number] for name, tokens in self._sequences.items()}
-        values = {name: column[number].as_py() for name, column in self._values.items()}
+        sequences = {name: tokens[number] for name, tokens in self.sequences.items()}
+        values = {name: column[number].as_py() for name, column in self.values.items()}
         whole_row = None if self._whole_rows is None else self._whole_rows[number].as_py()
         return Example(sequences, values, self._images_of(number), Origin(places, self.rows.item(number)), whole_row)
 

@@ -1,11 +1,13 @@
-"""Which executor suits the settings and the amount of data."""
+"""Which executor suits the settings and the amount of data, and how long its workers stay."""
 
 import math
 import multiprocessing
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from tuning.cache.job import Executor
+from tuning.cache.errands import Executor
 from tuning.spec.settings import ProcessorConfig
 
 # Less data than this is done before a worker would have started.
@@ -14,6 +16,39 @@ BYTES_PER_WORKER = 2 << 20
 _STREAM_WORKERS = 8
 # Where torchrun and accelerate, deepspeed, and mpirun say how many ranks they have started on this machine.
 _RANKS_ON_THIS_MACHINE = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+
+
+class Workforce:
+    """Keeps one executor from one piece of work to the next, so that its workers start only once."""
+
+    def __init__(self, settings: ProcessorConfig) -> None:
+        self._settings = settings
+        self._executor = Executor()
+        self._holders = 0
+
+    def suited_to(self, size: int) -> Executor:
+        """Return the executor for `size` bytes of data. That is the present one, unless it is too small."""
+        wanted = choose_executor(self._settings, size)
+        if wanted.workers > self._executor.workers:
+            self._executor.close()
+            self._executor = wanted
+        return self._executor
+
+    @property
+    def executor(self) -> Executor:
+        """The executor that was chosen last."""
+        return self._executor
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Keep any workers for the length of a block. They end with the outermost such block."""
+        self._holders += 1
+        try:
+            yield
+        finally:
+            self._holders -= 1
+            if not self._holders:
+                self._executor.close()
 
 
 def choose_executor(settings: ProcessorConfig, size: int) -> Executor:

@@ -19,12 +19,12 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 import xxhash
 
-from tuning.cache.checksums import append_checksum, is_intact
+from tuning.cache.checksums import append_checksum, is_intact, stored_checksum
 from tuning.cache.locks import claimed
 from tuning.errors import file_errors
 from tuning.files import as_path
@@ -45,6 +45,16 @@ _ATTEMPTS = 5
 _ERRORS_WHILE_CLEARED = (errno.ENOENT, errno.EEXIST, errno.ESTALE)
 
 
+class Fetched(NamedTuple):
+    """What a cached file holds."""
+
+    batch: pa.RecordBatch
+    """The first of its batches."""
+    checksum: str
+    is_new: bool
+    """Whether the call that fetched the file had to write it."""
+
+
 @dataclass(frozen=True)
 class Cache:
     """A folder of cached results, which is created when the first is written."""
@@ -62,20 +72,30 @@ class Cache:
 
     def path(self, key: object) -> Path:
         """Return the file for a key, which may be any JSON value. Other versions of the code get other files."""
-        name = xxhash.xxh3_128_hexdigest(json.dumps([code_versions(), key]).encode())
+        name = name_for(key)
         return self.folder / name[:2] / f"{name}.arrow"
 
-    def offer(self, path: Path, make: Make) -> bool:
-        """Write a file that is missing or damaged, unless another process is writing it.
+    def find(self, path: Path) -> Fetched | None:
+        """Return what a file holds, or None if it is missing or damaged."""
+        with self._explaining_errors(), _unless_cleared():
+            if _is_usable(path):
+                return self._read(path, is_new=False)
+        return None
 
-        Returns whether this call wrote it.
+    def offer(self, path: Path, make: Make) -> Fetched | None:
+        """Return what a file holds, and write it first if it is missing.
+
+        This gives None if another process is writing the file, or if it is damaged. Both are left for `fetch`.
         """
         with self._explaining_errors(), _unless_cleared():
-            return _write_if_missing(path, make, wait=False)
-        return False
+            if path.exists():
+                return self.find(path)
+            if _write_if_missing(path, make, wait=False):
+                return self._read(path, is_new=True)
+        return None
 
-    def fetch(self, path: Path, make: Make) -> tuple[pa.RecordBatch, bool]:
-        """Return a file's first batch, and whether this call had to write the file.
+    def fetch(self, path: Path, make: Make) -> Fetched:
+        """Return what a file holds, and write it first if it is missing or damaged.
 
         If another process is writing it, this waits. If the cache is cleared meanwhile, this tries again.
         """
@@ -90,14 +110,20 @@ class Cache:
         found = [*self.folder.glob("??/*"), *self.folder.glob(f"{STREAMED}/??/*")]
         return [path for path in found if _CACHE_FILE_NAME.fullmatch(path.name)]
 
-    def _fetch_once(self, path: Path, make: Make) -> tuple[pa.RecordBatch, bool]:
-        written = _write_if_missing(path, make, wait=True)
-        if self.evicts:
-            return pa.ipc.open_stream(path.read_bytes()).read_next_batch(), written
-        return read_batch(path), written
+    def _fetch_once(self, path: Path, make: Make) -> Fetched:
+        return self._read(path, is_new=_write_if_missing(path, make, wait=True))
+
+    def _read(self, path: Path, *, is_new: bool) -> Fetched:
+        batch = pa.ipc.open_stream(path.read_bytes()).read_next_batch() if self.evicts else read_batch(path)
+        return Fetched(batch, stored_checksum(path), is_new)
 
     def _explaining_errors(self) -> AbstractContextManager[None]:
         return file_errors(f"use the cache in {self.folder}", "Make room, or set `cache_dir` or TUNING_CACHE.")
+
+
+def name_for(key: object) -> str:
+    """Return the hash of a key, which may be any JSON value, and of the code's versions."""
+    return xxhash.xxh3_128_hexdigest(json.dumps([code_versions(), key]).encode())
 
 
 def read_batch(path: Path) -> pa.RecordBatch:
@@ -140,8 +166,8 @@ def _write_if_missing(path: Path, make: Make, *, wait: bool) -> bool:
 
 @cache
 def code_versions() -> list[str]:
-    """Return the versions of the code that decides what a cached file holds: this package and three libraries."""
-    return [package_digest(), version("transformers"), version("tokenizers"), version("jinja2")]
+    """Return the versions of the code that decides what a cached file holds: this package and four libraries."""
+    return [package_digest(), version("transformers"), version("tokenizers"), version("jinja2"), pa.__version__]
 
 
 def _is_usable(path: Path) -> bool:

@@ -1,78 +1,110 @@
-"""The work on one chunk. Its result is a file in the cache, so only a word on how it went comes back."""
+"""The work on some chunks of a part. Their tokens go into the cache, and only what else is known of them comes back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, chdir, nullcontext
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from tuning.cache.chunk_file import to_batch
-from tuning.cache.folder import Cache
-from tuning.log import log
+from tuning.cache.chunk_file import CachedChunk, to_batch
+from tuning.cache.folder import Cache, Fetched
 from tuning.sources.chunk import Chunk
+from tuning.sources.parts import Stretch
+from tuning.sources.stamps import Stamp
 from tuning.transform.chunk import transform_chunk
 from tuning.transform.recipe import Layout, Recipe
+from tuning.transform.tokens.engines import fast_engine_version
 
 
-class Outcome(NamedTuple):
-    """How a job went."""
+@dataclass(frozen=True)
+class Terms:
+    """All but a chunk that decides its file.
 
-    written: bool = False
-    """Whether the job wrote the file. It didn't if another process had claimed the chunk."""
-    problem: str = ""
-    """Why a worker failed, if it did."""
+    A recipe is large, and is sent to each worker once. So the two fields of it that can change travel with each job.
+    """
+
+    recipe_digest: str
+    layout: Layout | None
+    use_fast_engine: bool
+    cache: Cache
+
+    def key(self) -> list[object]:
+        """Return these terms' part in the key of a file or a receipt."""
+        layout = asdict(self.layout) if self.layout else None
+        return [self.recipe_digest, layout, fast_engine_version() if self.use_fast_engine else False]
+
+    def path(self, digest: str) -> Path:
+        """Return the file for the chunk that has this digest."""
+        return self.cache.path([digest, *self.key()])
+
+    def batches(self, chunk: Chunk, recipe: Recipe) -> list[pa.RecordBatch]:
+        """Transform a chunk into the content of its file."""
+        recipe = replace(recipe, layout=self.layout, use_fast_engine=self.use_fast_engine)
+        with recipe.encoder.lock:
+            return [to_batch(transform_chunk(chunk, recipe))]
+
+    def fetch(self, chunk: Chunk, recipe: Recipe, path: Path) -> Fetched:
+        """Return what a chunk's file holds. It is written first if need be, or waited for."""
+        return self.cache.fetch(path, partial(self.batches, chunk, recipe))
 
 
-Pending = Callable[[], Outcome]
-"""A function that waits for a job to end."""
+class Report(NamedTuple):
+    """What came of a job."""
+
+    chunks: list[CachedChunk]
+    """The chunks whose files it found or wrote."""
+    is_whole: bool
+    """Whether those are all. It leaves out a chunk that another process has claimed, or whose file is damaged."""
+    encodings: Sequence[bool | None] = ()
+    """What it found out about the encodings of the part's files."""
+    reaches_files: bool | None = None
+    """Whether a worker can read the part's files. It is None if no worker looked."""
 
 
 @dataclass(frozen=True)
 class Job:
-    """A chunk, and the file that is to be made of it.
+    """A stretch of chunks whose files are to be made. It holds a chunk that has been read, or says where to read."""
 
-    A recipe is large, and is sent to each worker once. So the two fields of it that can change travel with the job.
-    """
+    stretch: Stretch
+    terms: Terms
+    stamps: Sequence[Stamp]
+    """The files that the chunks are from, if workers are to read those."""
+    working_folder: Path = field(default_factory=Path.cwd)
+    """The folder from which relative paths start."""
+    created_at: int = field(default_factory=time.time_ns)
 
-    chunk: Chunk
-    layout: Layout | None
-    use_fast_engine: bool
-    cache: Cache
-    path: Path
+    def run(self, recipe: Recipe) -> Report:
+        """Write each chunk's file, unless it is there or another process is at it."""
+        chunks, is_whole = [], True
+        for chunk in self.stretch.chunks():
+            digest = chunk.digest()
+            path = self.terms.path(digest)
+            if fetched := self.terms.cache.offer(path, partial(self.terms.batches, chunk, recipe)):
+                chunks.append(CachedChunk.read(chunk, digest, path, *fetched))
+            else:
+                is_whole = False
+        return Report(chunks, is_whole, self.stretch.part.encodings_found())
 
-    def batches(self, recipe: Recipe) -> list[pa.RecordBatch]:
-        """Transform the chunk into the content of its file."""
-        recipe = replace(recipe, layout=self.layout, use_fast_engine=self.use_fast_engine)
-        with recipe.encoder.lock:
-            return [to_batch(transform_chunk(self.chunk, recipe))]
+    def run_in_worker(self, recipe: Recipe) -> Report:
+        """Run in another process, maybe on another machine, and report too whether the files can be read there."""
+        with self._in_working_folder():
+            if not self.stamps:
+                return self.run(recipe)
+            reaches_files = all(stamp.is_within_reach() for stamp in self.stamps)
+            if not reaches_files and self.stretch.part.stamps:
+                return Report([], is_whole=False, reaches_files=False)
+            return self.run(recipe)._replace(reaches_files=reaches_files)
 
-    def run(self, recipe: Recipe) -> Outcome:
-        """Write the file, unless it is there or another process is at it."""
-        return Outcome(written=self.cache.offer(self.path, partial(self.batches, recipe)))
+    def describe(self) -> str:
+        """Say which rows the job is for, in a message."""
+        for chunk in self.stretch.chunks():
+            for place, _ in chunk.rows():
+                return f"the rows from {place}"
+        return "lines that hold no row"
 
-
-class Executor:
-    """Runs jobs. This one does so at once, in the calling process. No executor changes a result."""
-
-    in_flight = 0
-    """The most jobs that it has under way at a time."""
-    _has_warned = False
-
-    def submit(self, recipe: Recipe, job: Job) -> Pending:
-        outcome = job.run(recipe)
-        return lambda: outcome
-
-    def close(self) -> None:
-        """Give up any workers and their jobs. The executor may be used again."""
-
-    def note_redone(self, outcome: Outcome) -> None:
-        """Learn that a job with this outcome left no file, so that the caller had to do it."""
-        if outcome.problem:
-            self.warn_once(f"a worker failed at what this process could do ({outcome.problem})")
-
-    def warn_once(self, cause: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(f"{cause}, so this process does that work itself, which is slower")
+    def _in_working_folder(self) -> AbstractContextManager[None]:
+        return chdir(self.working_folder) if self.working_folder.is_dir() else nullcontext()

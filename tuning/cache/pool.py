@@ -1,6 +1,7 @@
 """A pool of processes on this machine. loky's don't run the user's script again, and carry its functions."""
 
 import gc
+import importlib
 import multiprocessing.resource_tracker
 import os
 import shutil
@@ -12,23 +13,28 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import loky
 from loky.backend import resource_tracker
 
-from tuning.cache.job import Job, Outcome
+from tuning.cache.errands import Errand, Outcome, Result
+from tuning.cache.folder import code_versions
+from tuning.cache.job import Job
 from tuning.cache.remote import JOBS_PER_WORKER, RETRIES, WORKER_ENVIRONMENT, Parcel, Remote, unpacked, work
 from tuning.errors import TuningError, file_errors
 from tuning.log import log
 from tuning.transform.counts import Counts
 from tuning.transform.document import Document
 
+# Nearly every worker needs these, and a worker that starts early has the time.
+_IMPORTED_AHEAD = ("tokenizers", "tuning.sources.json_files", "tuning.sources.parsed")
+
 
 class Pool(Remote):
-    """Runs jobs on processes of this machine, which start with the first job."""
+    """Runs jobs on processes of this machine, which start with the first job unless they were started before."""
 
     def __init__(self, workers: int) -> None:
         super().__init__()
@@ -46,50 +52,87 @@ class Pool(Remote):
         self._pool = self._folder = None
         super().close()
 
+    def start(self) -> None:
+        if not self._pool:
+            self._start(_Nothing())
+
     def _share(self, data: bytes) -> object:
-        with file_errors("write a temporary file for the workers", "Make room, or set TMPDIR."):
-            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="tuning-")
-            path = Path(self._folder.name, uuid.uuid4().hex)
+        path = self._own_folder() / uuid.uuid4().hex
+        with _temporary_file_errors():
             path.write_bytes(data)
         return path
+
+    def _own_folder(self) -> Path:
+        with _temporary_file_errors():
+            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="tuning-")
+        return Path(self._folder.name)
 
     def _fetcher(self) -> Callable[[Any], bytes]:
         return Path.read_bytes
 
-    def _start(self, parcel: Parcel, job: Job) -> "Future[Outcome]":
+    def _warm_up(self, parcel: Parcel, job: Job) -> None:
+        for _ in range(self.workers - 1):
+            self._start(_WarmUp(parcel, job.terms.use_fast_engine))
+
+    def _start(self, errand: Errand[Result]) -> "Future[Outcome[Result]]":
         with self._lock, _interrupts_held():
             if self._is_exiting:
                 raise CancelledError
             if self._pool:
                 with suppress(BrokenExecutor):
-                    return self._submit(work, parcel, job)
+                    return self._submit(errand)
                 log.warning("a worker process died. Its chunks go to new ones")
             self._pool = loky.ProcessPoolExecutor(
-                self.workers, initializer=_set_up, initargs=(os.getpid(), parcel.recipe.parent), env=WORKER_ENVIRONMENT
+                self.workers, initializer=_set_up, initargs=(os.getpid(), self._own_folder()), env=WORKER_ENVIRONMENT
             )
-            future = self._submit(work, parcel, job)
-            for _ in range(self.workers - 1):  # They must wait for the first chunk's layout, and can load meanwhile.
-                self._submit(_warm_up, parcel, job.use_fast_engine)
+            future = self._submit(errand)
             # loky waits at exit for the jobs that are under way, before `atexit` runs. A later hook goes first.
             threading._register_atexit(_close_at_exit, weakref.ref(self), os.getpid())  # type: ignore[attr-defined]
             return future
 
-    def _submit(self, function: Callable[..., Outcome], *arguments: object) -> "Future[Outcome]":
-        future: Future[Outcome] = self._pool.submit(function, *arguments)
+    def _submit(self, errand: Errand[Result]) -> "Future[Outcome[Result]]":
+        future: Future[Outcome[Result]] = self._pool.submit(work, code_versions(), errand)
         return future
 
-    def _finish(self, future: "Future[Outcome]", parcel: Parcel, job: Job) -> Outcome:
-        """Wait for a job. One worker's death fails every job that is under way, so such a job is started again."""
+    def _finish(self, future: "Future[Outcome[Result]]", errand: Errand[Result]) -> Outcome[Result]:
+        """Wait for an errand. One worker's death fails all that are under way, so such a one is started again."""
         for _ in range(RETRIES):
             if not isinstance(future.exception(), BrokenExecutor):
                 break
-            future = self._start(parcel, job)
+            future = self._start(errand)
         if isinstance(future.exception(), BrokenExecutor):
             raise TuningError(
-                f"workers died {RETRIES + 1} times at the rows from {next(job.chunk.rows())[0]}. If memory ran out, "
-                "lower `num_proc`. To see where a handler crashes, set it to 1."
+                f"workers died {RETRIES + 1} times at {errand.describe()}. If memory ran out, lower `num_proc`. "
+                "To see where a handler crashes, set it to 1."
             )
         return future.result()
+
+
+class _Nothing:
+    """An errand that only makes the pool start its workers."""
+
+    def run(self) -> None:
+        pass
+
+    def describe(self) -> str:
+        return "their start"
+
+
+class _WarmUp(NamedTuple):
+    """An errand that loads a recipe and its engines in a worker that has no job yet."""
+
+    parcel: Parcel
+    use_fast_engine: bool
+
+    def run(self) -> None:
+        unpacked(self.parcel).encoder.engines.encode([Document("a")], Counts(), use_fast_engine=self.use_fast_engine)
+
+    def describe(self) -> str:
+        return "loading the tokenizer"
+
+
+def _temporary_file_errors() -> AbstractContextManager[None]:
+    return file_errors("write a temporary file for the workers", "Make room, or set TMPDIR.")
 
 
 def _close_at_exit(reference: "weakref.ref[Pool]", owner: int) -> None:
@@ -117,6 +160,8 @@ def _set_up(parent: int, folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent, folder), daemon=True).start()
     gc.set_threshold(100_000)  # A chunk makes many objects, and few cycles.
+    for module in _IMPORTED_AHEAD:
+        importlib.import_module(module)
 
 
 def _end_with(parent: int, folder: Path) -> None:
@@ -125,9 +170,3 @@ def _end_with(parent: int, folder: Path) -> None:
         time.sleep(0.5)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
-
-
-def _warm_up(parcel: Parcel, use_fast_engine: bool) -> Outcome:
-    """Load the recipe and the engines in a worker that has no job yet."""
-    unpacked(parcel).encoder.engines.encode([Document("a")], Counts(), use_fast_engine=use_fast_engine)
-    return Outcome()

@@ -6,15 +6,16 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pickle import loads
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from tuning.cache import by_value
+from tuning.cache.errands import Errand, Executor, Outcome, Pending, Result
 from tuning.cache.folder import code_versions
-from tuning.cache.job import Executor, Job, Outcome, Pending
+from tuning.cache.job import Job, Report
 from tuning.errors import described
 from tuning.transform.recipe import Recipe
 
@@ -35,8 +36,19 @@ class Parcel(NamedTuple):
     """The name under which the encoder is shared."""
     recipe: Any
     """The name under which the rest of the recipe is shared."""
-    versions: list[str]
-    """The versions of the code that the worker must have."""
+
+
+class _SentJob(NamedTuple):
+    """A job as an errand."""
+
+    parcel: Parcel
+    job: Job
+
+    def run(self) -> Report:
+        return self.job.run_in_worker(unpacked(self.parcel))
+
+    def describe(self) -> str:
+        return self.job.describe()
 
 
 class Remote(Executor, ABC):
@@ -47,19 +59,27 @@ class Remote(Executor, ABC):
         self._shared_encoder: object = None
         self._parcels: dict[int, Parcel | None] = {}
         """The parcel of each recipe, by its `id`. It is None for a recipe that can't be sent."""
-        self._recent: deque[Future[Outcome]] = deque()
+        self._recent: deque[Future[Any]] = deque()
 
-    def submit(self, recipe: Recipe, job: Job) -> Pending:
+    def submit(self, recipe: Recipe, job: Job) -> Pending[Report]:
         with self._lock:
-            if id(recipe) not in self._parcels:
+            is_first = id(recipe) not in self._parcels
+            if is_first:
                 self._parcels[id(recipe)] = self._parcel(recipe)
             if parcel := self._parcels[id(recipe)]:
-                while len(self._recent) >= self.in_flight:
-                    wait([self._recent.popleft()])
-                future = self._start(parcel, job)
-                self._recent.append(future)
-                return lambda: self._finish(future, parcel, job)
+                pending = self.send(_SentJob(parcel, job))
+                if is_first:
+                    self._warm_up(parcel, job)
+                return pending
         return super().submit(recipe, job)
+
+    def send(self, errand: Errand[Result]) -> Pending[Result]:
+        with self._lock:
+            while len(self._recent) >= self.in_flight:
+                wait([self._recent.popleft()])
+            future = self._start(errand)
+            self._recent.append(future)
+        return Pending(future.done, cache(lambda: self._finish(future, errand)))
 
     def close(self) -> None:
         self._shared_encoder = None
@@ -77,7 +97,10 @@ class Remote(Executor, ABC):
             return None
         if encoder:
             self._shared_encoder = self._share(encoder)
-        return Parcel(self._fetcher(), self._shared_encoder, self._share(rest), code_versions())
+        return Parcel(self._fetcher(), self._shared_encoder, self._share(rest))
+
+    def _warm_up(self, parcel: Parcel, job: Job) -> None:
+        """Have the other workers load a recipe while they wait for the layout, which its first job will choose."""
 
     @abstractmethod
     def _share(self, data: bytes) -> object:
@@ -88,20 +111,20 @@ class Remote(Executor, ABC):
         """The function that a worker calls with such a name, to get the data."""
 
     @abstractmethod
-    def _start(self, parcel: Parcel, job: Job) -> "Future[Outcome]":
+    def _start(self, errand: Errand[Result]) -> "Future[Outcome[Result]]":
         """Have a worker call `work`."""
 
     @abstractmethod
-    def _finish(self, future: "Future[Outcome]", parcel: Parcel, job: Job) -> Outcome:
-        """Wait for a job that was started."""
+    def _finish(self, future: "Future[Outcome[Result]]", errand: Errand[Result]) -> Outcome[Result]:
+        """Wait for an errand that was started."""
 
 
-def work(parcel: Parcel, job: Job) -> Outcome:
-    """Do a job in a worker. An error is only reported: the main process does the job again, and raises it."""
+def work(versions: list[str], errand: Errand[Result]) -> Outcome[Result]:
+    """Run an errand in a worker, which must have these `versions` of the code. An error is only reported."""
     try:
-        if parcel.versions != code_versions():
-            return Outcome(problem="it has other versions of tuning, transformers, tokenizers or jinja2")
-        return job.run(unpacked(parcel))
+        if versions != code_versions():
+            return Outcome(problem="it has other versions of tuning, transformers, tokenizers, jinja2 or pyarrow")
+        return Outcome(errand.run())
     except Exception as error:
         return Outcome(problem=described(error))
 

@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from tuning.cache.executors import Workforce
 from tuning.cache.folder import Cache
 from tuning.catalog.adjusting import adjusted
 from tuning.catalog.dataset import Dataset
@@ -48,6 +49,8 @@ class Catalog:
         tokenizer_limit: int = self.tokenizer.model_max_length
         self.max_seq_length = settings.max_seq_length or min(DEFAULT_MAX_SEQ_LENGTH, tokenizer_limit)
         self.cache = Cache.at(settings.cache_dir)
+        self.workforce = Workforce(settings)
+        """Prepares the datasets, and writes their export. A command may put in one whose workers have started."""
         self._recipes = list(map(self._make_recipe, config.datasets, steps))
         self._datasets: list[Dataset] | None = None
 
@@ -74,7 +77,9 @@ class Catalog:
         if self._datasets is None:
             if self.max_seq_length > self.tokenizer.model_max_length:
                 log.warning(f"max_seq_length is above the tokenizer's limit of {self.tokenizer.model_max_length}")
-            self._datasets = open_datasets(self.config, self.settings, self._recipes, self._exports, self.cache)
+            self._datasets = open_datasets(
+                self.config, self.settings, self._recipes, self._exports, self.cache, self.workforce
+            )
         return self._datasets
 
     def datasets_deduplicated_against(self, resting: list[str]) -> list[Dataset]:
@@ -84,7 +89,7 @@ class Catalog:
             for dataset in self.config.datasets
         ]
         config = self.config.model_copy(update={"datasets": configs})
-        datasets = open_datasets(config, self.settings, self._recipes, self._exports, self.cache)
+        datasets = open_datasets(config, self.settings, self._recipes, self._exports, self.cache, self.workforce)
         return [dataset for dataset in datasets if dataset.config.name not in resting]
 
     def keeping_rows(self) -> "Catalog":

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tuning.arrays import Ints
+from tuning.cache.folder import Cache
 from tuning.catalog.dataset import TRAIN, VALIDATION, FoundDataset, Member
 from tuning.catalog.manifest import DATASET_COLUMN, Export
 from tuning.catalog.prepared import PreparedDataset, selection_digests
@@ -21,13 +22,13 @@ from tuning.transform.index import UNITS
 from tuning.transform.recipe import Recipe
 
 
-def find_export(export: Export, config: DataSetConfig, recipe: Recipe) -> FoundDataset:
+def find_export(export: Export, config: DataSetConfig, recipe: Recipe, cache: Cache) -> FoundDataset:
     """The export's shards, to be read as tokenized rows. Each row's group then tells which dataset it came from."""
     return FoundDataset(
         config,
         replace(recipe, text_field=None, group_by=DATASET_COLUMN),
-        Source(config, None, [], export.checked_files(TRAIN)),
-        Source(config, None, [], export.checked_files(VALIDATION)),
+        Source(config, None, [], export.checked_files(TRAIN, cache)),
+        Source(config, None, [], export.checked_files(VALIDATION, cache)),
     )
 
 

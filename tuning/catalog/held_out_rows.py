@@ -11,7 +11,7 @@ from tuning.catalog.split import Holdout, empty_side
 from tuning.errors import TuningError, located
 from tuning.sources.chunk import BadRow, Chunk, Row
 from tuning.sources.dataset import Source
-from tuning.sources.places import Place, Places, compact
+from tuning.sources.places import CompactPlaces, Place, compact
 from tuning.transform.chunk import group_of
 
 
@@ -60,5 +60,5 @@ class _ChunkSubset:
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
         return iter(self.taken)
 
-    def places(self) -> Places:
+    def places(self) -> CompactPlaces:
         return compact([place for place, _ in self.taken])

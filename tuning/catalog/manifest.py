@@ -9,6 +9,8 @@ from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel
 
+from tuning.cache.folder import Cache
+from tuning.cache.receipts import Receipts
 from tuning.catalog.export_folder import FOLDERS, MANIFEST, ROW_FILES, repair
 from tuning.errors import TuningError, file_errors
 from tuning.files import as_path, children, is_remote, kind_of, open_binary, retried
@@ -123,13 +125,17 @@ class Export:
                     "Leave the setting out, or prepare the data again with it."
                 )
 
-    def checked_files(self, split: str) -> list[Path]:
+    def checked_files(self, split: str, cache: Cache) -> list[Path]:
         """The shards of one split, once they are found to be those of the manifest."""
         expected = {self.folder / shard.file: shard.sha256 for shard in self.manifest.shards[split]}
         folder = self.folder / FOLDERS[split]
         with file_errors(f"read {self.folder}"):
             files = children(folder) if kind_of(folder) else []
-            found = {path: sha256(path) for path, _ in files if path.suffix == ".parquet"}
+            shards = {str(path): path for path, _ in files if path.suffix == ".parquet"}
+            digests = Receipts(cache).digests(
+                "sha256", list(shards), lambda names: [sha256(shards[name]) for name in names]
+            )
+        found = dict(zip(shards.values(), digests, strict=True))
         for path in sorted(expected.keys() | found.keys()):
             if path not in found:
                 fault = "is missing"

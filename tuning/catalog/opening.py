@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tuning.cache.bounded import BoundedCache
-from tuning.cache.executors import choose_executor
+from tuning.cache.executors import Workforce, choose_executor
 from tuning.cache.folder import Cache
 from tuning.cache.writer import ChunkWriter
 from tuning.catalog.announcing import announce_counts, announce_layout
@@ -26,11 +26,16 @@ from tuning.transform.tokens.engines import wants_fast_engine
 
 
 def open_datasets(
-    config: DataConfig, settings: ProcessorConfig, recipes: list[Recipe], exports: dict[str, Export], cache: Cache
+    config: DataConfig,
+    settings: ProcessorConfig,
+    recipes: list[Recipe],
+    exports: dict[str, Export],
+    cache: Cache,
+    workforce: Workforce,
 ) -> list[Dataset]:
     """The datasets that train or validate. `recipes` is in the config's order, and `exports` is by name."""
     # All files are found first, so that a wrong path in the last dataset needn't wait for the first to be tokenized.
-    found = _find_all(config, settings, recipes, exports)
+    found = _find_all(config, settings, recipes, exports, cache)
     repeats = Announcer()
     repeats.announce(foreseen_repeats(found, settings))
     with located(config.origin.place(["dataprocessor", "decontaminate"])):
@@ -39,12 +44,13 @@ def open_datasets(
 
     size = sum(one.source.size + one.validation_source.size for one in found)
     found = [_with_recipe_completed(one, benchmark, size) for one in found]
-    executor = choose_executor(settings, size)
+    # A stream's workers are its own, and stay for as long as it does.
+    executor = choose_executor(settings, size) if settings.streaming else workforce.suited_to(size)
     writers = [ChunkWriter(one.config.name, one.recipe, executor) for one in found]
 
-    with ExitStack() as cleanup:
-        cleanup.callback(executor.close)
-        if settings.streaming:
+    if settings.streaming:
+        with ExitStack() as cleanup:
+            cleanup.callback(executor.close)
             window_cache = BoundedCache(cache, len(found))
             streams: list[Dataset] = [
                 StreamedDataset(one, writer, cache, window_cache, selector, settings)
@@ -52,6 +58,7 @@ def open_datasets(
             ]
             cleanup.pop_all()  # The executor's work has only begun.
             return streams
+    with workforce.kept():
         split = []
         for one, writer in zip(found, writers, strict=True):
             split.append(read_and_split(one, writer, cache, settings.seed))
@@ -65,12 +72,12 @@ def open_datasets(
 
 
 def _find_all(
-    config: DataConfig, settings: ProcessorConfig, recipes: list[Recipe], exports: dict[str, Export]
+    config: DataConfig, settings: ProcessorConfig, recipes: list[Recipe], exports: dict[str, Export], cache: Cache
 ) -> list[FoundDataset]:
     found = []
     for index, (dataset, recipe) in enumerate(zip(config.datasets, recipes, strict=True)):
         if dataset.name in exports:
-            found.append(find_export(exports[dataset.name], dataset, recipe))
+            found.append(find_export(exports[dataset.name], dataset, recipe, cache))
         elif dataset.trains or dataset.holds_out:
             with located(config.origin.place(["datasets", index]) if config.origin.path else None):
                 found.append(FoundDataset(dataset, recipe, *find_sources(dataset, settings.streaming)))

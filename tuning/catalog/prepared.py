@@ -94,7 +94,7 @@ def read_and_split(found: FoundDataset, writer: ChunkWriter, cache: Cache, seed:
 
     def read() -> tuple[Tally, ExampleStore, int]:
         tally = Tally(found.config, found.recipe)
-        store = ExampleStore(TASKS[found.recipe.task], holds_chunks=False)
+        store = ExampleStore(TASKS[found.recipe.task])
         store.extend(tally.add_chunks(_write_with_progress(found.source, writer, cache)))
         main_count = len(store)
         store.extend(tally.add_chunks(_write_with_progress(found.validation_source, writer, cache)))
@@ -133,7 +133,7 @@ def _write_with_progress(source: Source, writer: ChunkWriter, cache: Cache) -> I
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not (SPEAKS and console.is_terminal)) as progress:
         bar = progress.add_task(f"Preparing {source.dataset.name}", total=source.size)
-        for chunk in writer.write(source.chunks(), cache):
+        for chunk in writer.write(source.parts, cache, holds_batches=False):
             yield chunk
             progress.advance(bar, chunk.size)
 

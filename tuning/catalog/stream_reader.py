@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tuning.shuffle import shuffled
-from tuning.sources.chunk import Chunk, Part
+from tuning.sources.parts import Part
 
 
 class ChunkPosition(NamedTuple):
@@ -21,12 +21,12 @@ class ChunkPosition(NamedTuple):
 
 
 class _Paused(NamedTuple):
-    """A pass that was left off. Its next chunk has been read already, to see that there is one."""
+    """A pass that was left off. Its next chunk has been taken already, to see that there is one."""
 
     shuffle_key: tuple[int, ...]
     position: ChunkPosition
-    next_chunk: Chunk
-    rest: Iterator[tuple[ChunkPosition, Chunk]]
+    next_chunk: Part
+    rest: Iterator[tuple[ChunkPosition, Part]]
 
 
 class StreamReader:
@@ -34,6 +34,8 @@ class StreamReader:
 
     To start inside a part, the chunks before must be read and skipped. So the reader stays open between calls, and
     going on from where the last call ended reads nothing twice.
+
+    Each chunk is given as a part of its own. One that is a whole part anyway is left unread, for a worker to read.
     """
 
     def __init__(self, parts: list[Part], seed: int | None) -> None:
@@ -44,7 +46,7 @@ class StreamReader:
 
     def take(
         self, shuffle_key: tuple[int, ...], start: ChunkPosition, count: int
-    ) -> tuple[list[Chunk], ChunkPosition | None]:
+    ) -> tuple[list[Part], ChunkPosition | None]:
         """Up to `count` chunks from `start` on, and the position of the next chunk unless the pass ends with these."""
         with self._lock:
             paused, self._paused = self._paused, None
@@ -60,12 +62,13 @@ class StreamReader:
             self._paused = _Paused(shuffle_key, position, next_chunk, rest)
             return taken, position
 
-    def _read(self, shuffle_key: tuple[int, ...], start: ChunkPosition) -> Iterator[tuple[ChunkPosition, Chunk]]:
+    def _read(self, shuffle_key: tuple[int, ...], start: ChunkPosition) -> Iterator[tuple[ChunkPosition, Part]]:
         parts = [self._parts[number] for number in shuffled(len(self._parts), self._seed, "parts", *shuffle_key)]
         bytes_before = sum(part.size for part in parts[: start.part])
         for part_number, part in enumerate(parts[start.part :], start.part):
             bytes_within = 0
-            for chunk_number, chunk in enumerate(part.chunks()):
+            chunks = [part] if part.is_one_chunk else map(Part.holding, part.chunks())
+            for chunk_number, chunk in enumerate(chunks):
                 if (part_number, chunk_number) >= (start.part, start.chunk):
                     # A part's size may be an estimate, which its chunks then must not overrun.
                     yield ChunkPosition(part_number, chunk_number, bytes_before + min(bytes_within, part.size)), chunk

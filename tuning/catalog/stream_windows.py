@@ -99,9 +99,9 @@ class StreamWindows:
         first_chunk = ChunkPosition(start.part, start.chunk, start.bytes)
         chunks, next_chunk = self._reader.take(shuffle_key, first_chunk, WINDOW_CHUNKS)
         cached = self._writer.redo_if_engine_was_wrong(
-            lambda: list(self._writer.write(until_exit(chunks), self._cache.cache))
+            lambda: list(until_exit(self._writer.write(chunks, self._cache.cache, holds_batches=True)))
         )
-        store = ExampleStore(TASKS[self._writer.recipe.task], holds_chunks=True)
+        store = ExampleStore(TASKS[self._writer.recipe.task])
         store.extend(cached)
         self._cache.hold(store, has_new_files=any(chunk.is_new for chunk in cached))
 

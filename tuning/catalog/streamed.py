@@ -150,7 +150,7 @@ class StreamedDataset:
     @cached_property
     def _validation(self) -> Selection:
         """The first rows that its split holds out, and the first of its own validation data."""
-        store = ExampleStore(TASKS[self._found.recipe.task], holds_chunks=True)
+        store = ExampleStore(TASKS[self._found.recipe.task])
         numbers = np.arange(0)
         for read_chunks, limit, is_read_by_windows in self._validation_sources():
             chunks, example_count = self._first_rows(read_chunks, limit, is_validation=True)

@@ -270,10 +270,11 @@ def cache(
 ) -> None:
     """Show the cache's folder and size, or clear it."""
     from tuning.cache.folder import Cache
+    from tuning.cache.receipts import Receipts
 
     found = Cache.at(cache_dir)
     with file_errors(f"use the cache in {found.folder}"):
-        files = found.files()
+        files = found.files() + Receipts(found).files()
         size = sum(file.stat().st_size for file in files)
         if clear:
             for file in files:

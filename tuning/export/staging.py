@@ -20,7 +20,7 @@ class Stage:
     """The place where an export is written before it replaces the old one."""
 
     folder: Path
-    """The local folder to write the files in."""
+    """The local folder to write the files in, as an absolute path."""
     remote: Any = None
     """For an export to a URL, the temporary folder there to which finished files are uploaded."""
 
@@ -32,10 +32,13 @@ class Stage:
             file.unlink()
 
 
-def staged(folder: Path, entries: Sequence[str]) -> AbstractContextManager[Stage]:
-    """Open a stage for an export. If the block succeeds, what it wrote replaces the `entries` in `folder`."""
+def staged(folder: Path, entries: Sequence[str], scratch: Path | None = None) -> AbstractContextManager[Stage]:
+    """Open a stage for an export. If the block succeeds, what it wrote replaces the `entries` in `folder`.
+
+    The files of a remote export wait for their upload under `scratch`, or else in the temporary folder.
+    """
     if is_remote(folder):
-        return _remote_stage(folder, entries)
+        return _remote_stage(folder, entries, scratch)
     return _local_stage(folder, entries)
 
 
@@ -46,18 +49,18 @@ def _local_stage(folder: Path, entries: Sequence[str]) -> Iterator[Stage]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with swapped_in(folder, entries) as stage:
-            yield Stage(stage)
+            yield Stage(stage.absolute())
     finally:
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
 
 
 @contextmanager
-def _remote_stage(folder: Any, entries: Sequence[str]) -> Iterator[Stage]:
+def _remote_stage(folder: Any, entries: Sequence[str], scratch: Path | None) -> Iterator[Stage]:
     """Stage an export in a local temporary folder, from which its files are uploaded to a remote one."""
     remote = folder / f"{STAGE_PREFIX}{uuid.uuid4().hex}"
     try:
-        with tempfile.TemporaryDirectory(prefix="tuning-") as name:
+        with tempfile.TemporaryDirectory(prefix="tuning-", dir=scratch) as name:
             stage = Stage(Path(name), remote)
             yield stage
             not_uploaded = [path for path in stage.folder.rglob("*") if path.is_file()]

@@ -6,20 +6,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
+from tuning.cache.errands import Executor
+from tuning.cache.gathering import BatchPlan
 from tuning.catalog.catalog import Catalog
 from tuning.catalog.dataset import TRAIN
 from tuning.catalog.export_folder import DROPPED, ENTRIES, FOLDERS, MANIFEST, REJECTS, ROW_FILES, repair
 from tuning.catalog.listing import Listing
 from tuning.catalog.manifest import ROWS_FORMAT, VERSION, Manifest, Shard, holds_manifest
 from tuning.errors import TuningError, described, file_errors
-from tuning.export.shards import write_even_shards, write_shards
+from tuning.export.shards import even_shards, usual_shards, write_shards
 from tuning.export.staging import Stage, staged
 from tuning.files import as_path, identity, is_remote, kind_of
 from tuning.loader.pipeline import Pipeline
 from tuning.loader.sequence import ExampleSequence
 from tuning.log import log
+from tuning.order.position import DatasetPosition
 from tuning.report.plan import make_report
 
 
@@ -33,6 +34,7 @@ def write_export(
         for split in pipeline.splits:
             shards[split], epoch_sizes[split] = _write_split(
                 pipeline.sequence(split),
+                _shard_executor(pipeline),
                 stage,
                 FOLDERS[split],
                 epochs if split == TRAIN else 1,
@@ -46,14 +48,19 @@ def write_export(
 @contextmanager
 def replacing_export(pipeline: Pipeline, folder: Path, *, has_rows: bool = False) -> Iterator[Stage]:
     """Open a stage for the data and the manifest of an export. What all exports hold is added after the block."""
-    with file_errors(f"write the export to {folder}", "Make room, or choose another --output-dir."):
+    catalog = pipeline.catalog
+    remedy = "Make room, or choose another --output-dir."
+    with file_errors(f"write the export to {folder}", remedy), catalog.workforce.kept():
         if not is_remote(folder):
             repair(folder, tidy=True)
         entries = _entries_to_replace(folder, has_rows)
         _refuse_to_write_among_data(folder, entries, pipeline.catalog)
         for split in pipeline.splits:  # The data is prepared before anything is written.
             pipeline.sequence(split)
-        with staged(folder, entries) as stage:
+        executor = _shard_executor(pipeline)
+        # Other machines can write only where they share a folder, and the cache is known to be one.
+        scratch = catalog.cache.folder if executor.spans_machines else None
+        with staged(folder, entries, scratch) as stage, _stopped_on_error(executor):
             yield stage
             _write_tokenizer(pipeline.catalog, stage.folder / "tokenizer")
             tallies = [dataset.tally for dataset in pipeline.datasets]
@@ -90,25 +97,46 @@ def _refuse_to_write_among_data(folder: Path, entries: list[str], catalog: Catal
                 raise TuningError(f"the export would replace its own data, {path}. Choose another --output-dir.")
 
 
+def _shard_executor(pipeline: Pipeline) -> Executor:
+    """Workers write the shards, unless only this process has what goes into them: a stream's windows, or images."""
+    if pipeline.catalog.settings.streaming or pipeline.has_images:
+        return Executor()
+    return pipeline.catalog.workforce.executor
+
+
+@contextmanager
+def _stopped_on_error(executor: Executor) -> Iterator[None]:
+    """If a block fails, stop the workers at once. They would go on writing into a stage that is being removed."""
+    try:
+        yield
+    except BaseException:
+        executor.close()
+        raise
+
+
 def _write_split(
-    sequence: ExampleSequence, stage: Stage, subfolder: str, epochs: int, file_count: int | None
+    sequence: ExampleSequence, executor: Executor, stage: Stage, subfolder: str, epochs: int, file_count: int | None
 ) -> tuple[list[Shard], list[int]]:
     """Write one split's shards. Gives those, and the number of examples in each epoch."""
+    if executor.workers:
+        for key, draws in enumerate(sequence.mix.datasets):
+            draws.window_at(DatasetPosition(key)).window.store.check_ahead(executor)
     epoch_sizes: list[int] = []
 
-    def batches() -> Iterator[pa.RecordBatch]:
+    def plans() -> Iterator[BatchPlan]:
         position = sequence.mix.start()
         for _ in range(epochs):
             drawn_before = position.drawn
-            yield from sequence.next_epoch(position)
+            yield from sequence.plan_epoch(position)
             epoch_sizes.append(position.drawn - drawn_before)
 
     if not file_count:
-        return list(write_shards(batches(), stage, subfolder)), epoch_sizes
+        return write_shards(usual_shards(plans()), executor, stage, subfolder), epoch_sizes
     examples = sequence.mix.position_after_epochs(epochs).drawn
     if examples < file_count:
         log.warning(f"{subfolder} gets only {examples} files, one for each of its examples")
-    return list(write_even_shards(batches(), stage, subfolder, examples, min(file_count, examples))), epoch_sizes
+    shards = even_shards(plans(), examples, min(file_count, examples))
+    return write_shards(shards, executor, stage, subfolder), epoch_sizes
 
 
 def _make_manifest(pipeline: Pipeline, epoch_sizes: list[int], shards: dict[str, list[Shard]]) -> Manifest:

@@ -2,24 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pyarrow as pa
 
-from tuning.cache.columns import sequence_columns, string_array
+from tuning.cache.gathering import BatchFormat, BatchPlan
 from tuning.catalog.manifest import DATASET_COLUMN
+from tuning.loader.planning import BatchPlanner
 from tuning.order.cursor import Cursor
 from tuning.order.fingerprint import Fingerprint
 from tuning.order.mix import Draw, Mix
 from tuning.order.policies import ByPasses
 from tuning.order.position import Position
-from tuning.transform.examples import IMAGES, PROCESSOR_TEXT, Example, read_images
+from tuning.transform.examples import Example
 from tuning.transform.tasks import Task
 from tuning.transform.tokens.flat import Tokens
 
 # An Arrow batch ends with the draw that takes it past this many tokens. Images count by their bytes.
 _TOKENS_PER_BATCH = 1 << 20
-_BYTES_PER_TOKEN = 8
 
 
 def examples_of(draw: Draw) -> list[Example[Tokens]]:
@@ -49,7 +48,7 @@ class ExampleSequence:
     @property
     def schema(self) -> pa.Schema:
         """The schema of the batches that `next_epoch` gives."""
-        return _BatchBuilder(self).build().schema
+        return BatchPlanner(self._batch_format).plan().gather().schema
 
     def continuing(self, cursor: Cursor) -> "ExampleSequence":
         """The sequence in which a cursor's run goes on, which is nearly always this one.
@@ -77,49 +76,19 @@ class ExampleSequence:
 
     def next_epoch(self, position: Position) -> Iterator[pa.RecordBatch]:
         """The draws from `position`, which moves with them, to the end of its epoch: one row for each."""
-        builder = _BatchBuilder(self)
-        for draw in self.mix.draws(position, position.epoch + 1):
-            if builder.size >= _TOKENS_PER_BATCH:
-                yield builder.build()
-                builder = _BatchBuilder(self)
-            builder.add(draw)
-        yield builder.build()
+        return (plan.gather() for plan in self.plan_epoch(position))
 
+    def plan_epoch(self, position: Position) -> Iterator[BatchPlan]:
+        """The plans for the batches that `next_epoch` gives. Making them reads no token."""
+        planner = BatchPlanner(self._batch_format)
+        epoch = position.epoch
+        while position.epoch == epoch:
+            if planner.size >= _TOKENS_PER_BATCH:
+                yield planner.plan()
+                planner = BatchPlanner(self._batch_format)
+            planner.add(self.mix.run(position, planner.tokens_wanted(_TOKENS_PER_BATCH)))
+        yield planner.plan()
 
-class _BatchBuilder:
-    """Gathers draws, and then copies their tokens once, straight into Arrow's layout."""
-
-    def __init__(self, sequence: ExampleSequence) -> None:
-        self.size = 0
-        self._sequence = sequence
-        self._names = sequence.names
-        self._has_images = IMAGES in sequence.columns
-        self._draws: list[list[Example[Tokens]]] = []
-        self._dataset_names: list[str] = []
-        self._images: list[dict[str, Any]] = []
-
-    def add(self, draw: Draw) -> None:
-        examples = examples_of(draw)
-        self._draws.append(examples)
-        self._dataset_names.append(self._names[draw.dataset])
-        for example in examples:
-            for tokens in example.sequences.values():
-                self.size += len(tokens.ids)
-        if self._has_images:  # Then no draw is a pack.
-            images = read_images(examples[0])
-            self._images.append(images)
-            self.size += sum(map(len, images[IMAGES])) // _BYTES_PER_TOKEN
-
-    def build(self) -> pa.RecordBatch:
-        task, draws = self._sequence.task, self._draws
-        columns: dict[str, pa.Array] = {}
-        for name in task.sequences:
-            tokens = Tokens.concatenate([example.sequences[name] for examples in draws for example in examples])
-            columns |= sequence_columns(name, tokens.packed([len(examples) for examples in draws]))
-        for name in task.values:
-            columns[name] = pa.array([examples[0].values[name] for examples in draws])
-        if self._has_images:
-            columns[IMAGES] = pa.array([images[IMAGES] for images in self._images], pa.list_(pa.binary()))
-            columns[PROCESSOR_TEXT] = pa.array([images[PROCESSOR_TEXT] for images in self._images], pa.string())
-        handed_out = {name: columns[name] for name in self._sequence.columns}
-        return pa.record_batch({**handed_out, DATASET_COLUMN: string_array(self._dataset_names)})
+    @property
+    def _batch_format(self) -> BatchFormat:
+        return BatchFormat(self.task.name, self.columns, DATASET_COLUMN, self.names)

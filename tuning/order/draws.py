@@ -1,7 +1,7 @@
 """One dataset's own order. Each of its windows is shuffled and packed into *draws*: single examples, or packs."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -25,6 +25,16 @@ class WindowDraws:
     """The number of tokens in each draw."""
     costs: Ints
     """What each draw counts for in the mix."""
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """The number of examples in each draw."""
+        return np.diff(self.offsets)
+
+    @cached_property
+    def tokens_before(self) -> Ints:
+        """Entry `i` is the number of tokens in the first `i` draws."""
+        return offsets_of(self.tokens)
 
     def __len__(self) -> int:
         return len(self.costs)

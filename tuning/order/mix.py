@@ -22,6 +22,16 @@ class Draw(NamedTuple):
     """The numbers of its examples in the window's store."""
 
 
+class Run(NamedTuple):
+    """Consecutive draws of the mix that are also consecutive in one window."""
+
+    dataset: int
+    draws: WindowDraws
+    start: int
+    stop: int
+    """It has the draws of `draws` from the number `start` up to this one."""
+
+
 class Mix:
     """Takes draws from the datasets in the turns that a policy decides.
 
@@ -48,6 +58,21 @@ class Mix:
         """The draws from `position`, which moves with them, up to the start of `epoch`."""
         while position.epoch < epoch:
             yield self.draw(position)
+
+    def run(self, position: Position, tokens: int) -> Run:
+        """The draws at `position`, which is moved past them: at least one, and no more than it takes to reach `tokens`.
+
+        They are those that `draw` would give. Only a mix of one dataset gives several at once.
+        """
+        index, draws = self._whose_turn(position)
+        own = position.datasets[index]
+        start, count = own.offset, 1
+        if len(self.datasets) == 1:
+            enough = int(draws.tokens_before.searchsorted(draws.tokens_before[start] + tokens)) - start
+            count = min(enough, self._skippable(position, index, draws))
+        self.datasets[index].prefetch_after(own, draws.window)
+        self._advance(position, index, draws, count)
+        return Run(index, draws, start, start + count)
 
     def position_after_draws(self, count: int) -> Position:
         """The position after so many draws from the start."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from tuning.errors import TuningError, described
 from tuning.limits import DEPTH, ROW_BYTES, TOO_DEEP, row_too_large
 from tuning.sources.chunk import BadRow, Row, grouped, rows_per_chunk
 from tuning.sources.json_text import loads
-from tuning.sources.places import Place, Places
+from tuning.sources.places import CompactPlaces, Place, numbered_rows
 
 ROWS_PER_READ = 1000
 
@@ -51,13 +50,15 @@ class TableChunk:
                 number += 1
                 yield Place(self.source, "row", number), row
 
-    def places(self) -> Places:
-        return partial(_numbered_places, self.source, self.rows_before, self.row_count)
+    def places(self) -> CompactPlaces:
+        return numbered_rows(self.source, self.rows_before, self.row_count)
 
 
-def table_chunks(source: str, tables: Iterable[pa.Table], rows_before: int = 0) -> Iterator[TableChunk]:
+def table_chunks(
+    source: str, tables: Iterable[pa.Table], chunk_size: int, rows_before: int = 0
+) -> Iterator[TableChunk]:
     """Make chunks by cutting large tables and putting small ones together. Messages call their origin `source`."""
-    for pieces, size in grouped(_pieces_of(tables), lambda piece: piece.nbytes):
+    for pieces, size in grouped(_pieces_of(tables, chunk_size), lambda piece: piece.nbytes, chunk_size):
         chunk = TableChunk(source, rows_before, pieces, size)
         _check_depth(chunk)
         _check_row_sizes(chunk)
@@ -65,9 +66,9 @@ def table_chunks(source: str, tables: Iterable[pa.Table], rows_before: int = 0) 
         rows_before += chunk.row_count
 
 
-def _pieces_of(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _pieces_of(tables: Iterable[pa.Table], chunk_size: int) -> Iterator[pa.Table]:
     for table in tables:
-        step = rows_per_chunk(len(table), _PIECES_PER_CHUNK * table.nbytes)
+        step = rows_per_chunk(len(table), _PIECES_PER_CHUNK * table.nbytes, chunk_size)
         for start in range(0, len(table), step):
             yield table.slice(start, step)
 
@@ -90,10 +91,6 @@ def _check_row_sizes(chunk: TableChunk) -> None:
             number += 1
             if table.slice(index, 1).nbytes > ROW_BYTES:
                 raise row_too_large(Place(chunk.source, "row", number))
-
-
-def _numbered_places(source: str, rows_before: int, count: int) -> list[Place]:
-    return [Place(source, "row", rows_before + number) for number in range(1, count + 1)]
 
 
 def _rows_of(table: pa.Table) -> list[Row | BadRow]:

@@ -1,4 +1,4 @@
-"""Rows, chunks and parts: the units in which data is read.
+"""Rows and chunks: the units in which data is read.
 
 A *chunk* is about a mebibyte of whole rows, each of which knows where it came from. A *part* is a run of chunks that
 can only be read from its start. A source is a list of parts, which can be read in any order.
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tuning.errors import TuningError
-from tuning.sources.places import Place, Places
+from tuning.sources.places import CompactPlaces, Place
 
 # A streaming cursor counts in parts and chunks, so where they are cut belongs to its format.
 CHUNK_BYTES = 1 << 20
@@ -39,19 +39,13 @@ class Chunk(Protocol):
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
         """Give each row with its place. Every call makes new rows, so the caller may change them."""
 
-    def places(self) -> Places:
+    def places(self) -> CompactPlaces:
         """Give a function that lists the rows' places. It holds none of the rows, so it is cheap to keep."""
 
 
-class Part(NamedTuple):
-    """A piece of a source that can be read without reading what comes before it."""
-
-    size: int
-    """The part's size in bytes, once decompressed. It may be an estimate."""
-    chunks: Callable[[], Iterator[Chunk]]
-    """A function that reads the part from its start."""
-    is_one_chunk: bool = False
-    """Whether the part is known to be a single chunk, and so can be read ahead in little memory."""
+def chunk_bytes() -> int:
+    """Give the size of a chunk. A part that is cut as it is read holds on to this, so that all its readers agree."""
+    return CHUNK_BYTES
 
 
 def chunk_starts(size: int) -> range:
@@ -59,19 +53,19 @@ def chunk_starts(size: int) -> range:
     return range(0, max(size, 1), CHUNK_BYTES)
 
 
-def rows_per_chunk(rows: int, size: int) -> int:
+def rows_per_chunk(rows: int, size: int, chunk_size: int) -> int:
     """Estimate how many rows fill a chunk, given that `rows` of them take `size` bytes."""
-    return max(1, rows * CHUNK_BYTES // max(size, 1))
+    return max(1, rows * chunk_size // max(size, 1))
 
 
-def grouped(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[tuple[list[Item], int]]:
+def grouped(items: Iterable[Item], size_of: Callable[[Item], int], chunk_size: int) -> Iterator[tuple[list[Item], int]]:
     """Collect consecutive items until they fill a chunk, and give each such group with its size."""
     group: list[Item] = []
     size = 0
     for item in items:
         group.append(item)
         size += size_of(item)
-        if size >= CHUNK_BYTES:
+        if size >= chunk_size:
             yield group, size
             group = []
             size = 0

@@ -1,9 +1,8 @@
 """A source: the files or repositories of a dataset, and the choice of a reader for each."""
 
 import glob
-import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,13 +14,14 @@ import xxhash
 from tuning.errors import TuningError, file_errors
 from tuning.files import as_path, is_remote, open_binary, size_of
 from tuning.findings import Announcer, Finding, announce
-from tuning.sources.chunk import Chunk, EmptyFile, Part
+from tuning.sources.chunk import Chunk, EmptyFile
 from tuning.sources.folders import visible_files
 from tuning.sources.formats import LibraryFile, Sniffer, named_format
 from tuning.sources.headers import KnownColumns
 from tuning.sources.parsed import TextFile, text_parts
+from tuning.sources.parts import PARALLEL_REQUESTS, Part, read_ahead, watched
 from tuning.sources.paths import FORMATS, extension
-from tuning.sources.stamps import Stamp, watched
+from tuning.sources.stamps import Stamp
 from tuning.sources.text_files import PlainText
 from tuning.sources.workbooks import Workbook
 from tuning.spec.choices import TextUnit
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 # The quick digest covers this many bytes at each end of this many files, at most.
 _END_BYTES = 1 << 20
 _SAMPLED_FILES = 64
-# Remote files are read several at a time, since a request spends most of its time waiting.
-_PARALLEL_REQUESTS = 8
 # A byte of a workbook holds about this many bytes of text.
 _WORKBOOK_RATIO = 3
 
@@ -89,9 +87,7 @@ class Source:
 
     def chunks(self) -> Iterator[Chunk]:
         """Read all chunks in order."""
-        if self._has_remote_files:
-            return _read_ahead(self.parts)
-        return itertools.chain.from_iterable(part.chunks() for part in self.parts)
+        return (chunk for _, chunks in read_ahead(self.parts) for chunk in chunks)
 
     def quick_digest(self) -> str:
         """Hash enough to notice that the data has changed, without reading all of it.
@@ -133,7 +129,7 @@ class Source:
     def _sniff_files(self) -> list[TextFile | LibraryFile]:
         """Settle how each file is read, and leave out those with no rows."""
         if self._has_remote_files:
-            with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
+            with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
                 sniffed = list(threads.map(self._sniff_unless_empty, self.files))
         else:
             sniffed = [self._sniff_unless_empty(path) for path in self.files]
@@ -217,21 +213,6 @@ def _stamps_in(repository: "LoadedDataset") -> list[Stamp]:
         return []
     files = visible_files(Path(repository.path))
     return [Stamp.of(file) for file in files if extension(file) in FORMATS and file.name != "README.md"]
-
-
-def _read_ahead(parts: list[Part]) -> Iterator[Chunk]:
-    """Give the chunks of remote parts in order, while fetching several parts at a time."""
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
-        for start in range(0, len(parts), _PARALLEL_REQUESTS):
-            for chunks in threads.map(_fetch_if_small, parts[start : start + _PARALLEL_REQUESTS]):
-                yield from chunks
-
-
-def _fetch_if_small(part: Part) -> Iterable[Chunk]:
-    """Read a part of one chunk now. Any other may not fit in memory, and is read as it is needed."""
-    if part.is_one_chunk:
-        return list(part.chunks())
-    return part.chunks()
 
 
 def _file_size(file: Path) -> int:

@@ -10,8 +10,8 @@ import codecs
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tuning.sources.compression import decompressed
 
@@ -52,20 +52,32 @@ def _keep_damage(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(KEEP_DAMAGE, _keep_damage)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class WindowsDetector:
     """Finds out, the first time that it is asked, whether a file that isn't valid UTF-8 is Windows-1252."""
 
     path: Path
     is_json: bool
-    on_found: Callable[[], None]
+    on_found: Callable[[], None] | None
+    answer: bool | None = None
 
-    @cached_property
+    @property
     def is_windows(self) -> bool:
-        found = _looks_like_windows(_read_sample(self.path), is_json=self.is_json)
-        if found:
+        if self.answer is None:
+            self.settle(_looks_like_windows(_read_sample(self.path), is_json=self.is_json))
+        return bool(self.answer)
+
+    def settle(self, answer: bool) -> None:
+        """Take this answer, unless there is one already."""
+        if self.answer is not None:
+            return
+        self.answer = answer
+        if answer and self.on_found:
             self.on_found()
-        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker tells the user nothing. It hands its answer back to the main process, which does.
+        return WindowsDetector, (self.path, self.is_json, None, self.answer)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tuning.errors import TuningError
 from tuning.findings import Announcer, Finding
-from tuning.sources.chunk import EmptyFile, Part
+from tuning.sources.chunk import EmptyFile
 from tuning.sources.compression import decompressed
 from tuning.sources.dialects import find_table
 from tuning.sources.encoding import BOM, KEEP_DAMAGE, Encoding, find_encoding
@@ -17,6 +17,7 @@ from tuning.sources.headers import KnownColumns
 from tuning.sources.json_files import JsonDocument, find_json_format, starts_unfinished_object, starts_with_json_row
 from tuning.sources.parquet import parquet_parts
 from tuning.sources.parsed import TextFile, TextFormat
+from tuning.sources.parts import Part
 from tuning.sources.paths import FORMATS, extension
 from tuning.sources.stamps import Stamp
 from tuning.sources.tables import Table

@@ -11,8 +11,9 @@ import datasets
 
 from tuning.errors import TuningError, described
 from tuning.sources.arrow_tables import ROWS_PER_READ, table_chunks
-from tuning.sources.chunk import Chunk, Part
+from tuning.sources.chunk import Chunk, chunk_bytes
 from tuning.sources.hub_copies import is_copy, right_copy
+from tuning.sources.parts import Part
 
 # A file of a Hub dataset counts for this much, when it is streamed and its card gives no sizes.
 _USUAL_SHARD_BYTES = 256 << 20
@@ -57,7 +58,7 @@ class LoadedDataset:
 
     def _chunks(self, source: str, dataset: Any) -> Iterator[Chunk]:
         with self._explained_errors():
-            yield from table_chunks(source, dataset.with_format("arrow").iter(ROWS_PER_READ))
+            yield from table_chunks(source, dataset.with_format("arrow").iter(ROWS_PER_READ), chunk_bytes())
 
     def _size(self) -> int:
         """Give the size in bytes that the dataset's card states, or else that of its local files, or else 0."""

@@ -5,7 +5,7 @@ which is found by seeking. Any other file, such as a compressed one, can only be
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
@@ -15,11 +15,12 @@ import xxhash
 from tuning.errors import file_errors
 from tuning.files import open_binary
 from tuning.limits import ROW_BYTES
-from tuning.sources.chunk import BadRow, Chunk, Part, Row, chunk_starts, grouped
+from tuning.sources.chunk import BadRow, Chunk, Row, chunk_bytes, chunk_starts, grouped
 from tuning.sources.compression import compression_ratio
 from tuning.sources.encoding import Encoding
 from tuning.sources.excerpts import LINE_END_ROOM, Excerpt
-from tuning.sources.places import Place, Places
+from tuning.sources.parts import Part
+from tuning.sources.places import CompactPlaces, Place, compact
 from tuning.sources.records import Record, record_chunks
 from tuning.sources.stamps import Stamp, checked_afterwards
 
@@ -52,6 +53,11 @@ class TextFile(NamedTuple):
     @property
     def size(self) -> int:
         return self.stamp.size
+
+    @property
+    def description(self) -> str:
+        """A text that holds all that decides how the file's bytes are read."""
+        return f"{self.format!r} {self.encoding.name} {self.encoding.may_be_windows}"
 
     def can_seek(self) -> bool:
         """Whether any chunk of the file can be read without reading those before it."""
@@ -101,6 +107,7 @@ class _RawChunk:
     def __init__(self, ranges: list[_ByteRange]) -> None:
         self._ranges = ranges
         self._excerpts = [byte_range.read() for byte_range in ranges]
+        self._places: CompactPlaces | None = None
 
     @property
     def size(self) -> int:
@@ -116,18 +123,29 @@ class _RawChunk:
         return digest.hexdigest()
 
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
-        return ((record.place, record.row()) for record in self.records())
+        places = []
+        for record in self._records():
+            places.append(record.place)
+            yield record.place, record.row()
+        self._places = compact(places)  # This spares `places` cutting the bytes into lines again.
 
-    def records(self) -> Iterator[Record]:
+    def places(self) -> CompactPlaces:
+        return self._places or compact([record.place for record in self._records()])
+
+    def _records(self) -> Iterator[Record]:
         for byte_range, excerpt in zip(self._ranges, self._excerpts, strict=True):
             yield from byte_range.file.format.records(excerpt)
 
-    def places(self) -> Places:
-        return partial(_read_places, self._ranges)
 
-
-def _read_places(ranges: list[_ByteRange]) -> list[Place]:
-    return [record.place for record in _RawChunk(ranges).records()]
+def _text_part(size: int, chunks: Callable[[], Iterator[Chunk]], files: list[TextFile], cuts: object) -> Part:
+    """Make a part that reads these files. `cuts` is all that decides where its chunks start and end."""
+    return Part(
+        size,
+        chunks,
+        stamps=[file.stamp for file in files],
+        description=f"{cuts} {[file.description for file in files]}",
+        detectors=[file.encoding.detector for file in files if file.encoding.detector],
+    )
 
 
 def _seekable_parts(files: list[TextFile]) -> Iterator[Part]:
@@ -135,8 +153,10 @@ def _seekable_parts(files: list[TextFile]) -> Iterator[Part]:
     for file in files:
         cuts = [*chunk_starts(file.size), file.size]
         ranges += [_ByteRange(file, start, end) for start, end in itertools.pairwise(cuts)]
-    for group, size in grouped(ranges, lambda byte_range: byte_range.end - byte_range.start):
-        yield Part(size, partial(_read_ranges, group), is_one_chunk=True)
+    for group, size in grouped(ranges, lambda byte_range: byte_range.end - byte_range.start, chunk_bytes()):
+        own_files = [byte_range.file for byte_range in group]
+        bounds = [(byte_range.start, byte_range.end) for byte_range in group]
+        yield _text_part(size, partial(_read_ranges, group), own_files, bounds)._replace(is_one_chunk=True)
 
 
 def _read_ranges(ranges: list[_ByteRange]) -> Iterator[Chunk]:
@@ -147,13 +167,13 @@ def _sequential_parts(files: list[TextFile]) -> Iterator[Part]:
     # One file's compression stands for that of all, of which there may be thousands.
     compressed = [file for file in files if file.is_compressed]
     ratio = compression_ratio(compressed[0].path) if compressed else 1
-    for group, size in grouped(files, lambda file: file.size):
+    for group, size in grouped(files, lambda file: file.size, chunk_bytes()):
         compressed_size = sum(file.size for file in group if file.is_compressed)
         growth = round(compressed_size * (ratio - 1))
-        yield Part(size + growth, partial(_read_files, group))
+        yield _text_part(size + growth, partial(_read_files, group, chunk_bytes()), group, chunk_bytes())
 
 
-def _read_files(files: list[TextFile]) -> Iterator[Chunk]:
+def _read_files(files: list[TextFile], chunk_size: int) -> Iterator[Chunk]:
     """Read files from their starts. Each is checked for changes at its end, and before a chunk that ends within it."""
     being_read = files[0]
 
@@ -164,6 +184,6 @@ def _read_files(files: list[TextFile]) -> Iterator[Chunk]:
             with checked_afterwards([file.stamp]):
                 yield from file.format.records(Excerpt(file.path, file.encoding))
 
-    for chunk in record_chunks(records()):
+    for chunk in record_chunks(records(), chunk_size):
         being_read.stamp.check()
         yield chunk

@@ -3,8 +3,9 @@
 import itertools
 from array import array
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import BinaryIO, NamedTuple
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from tuning.errors import file_errors
 from tuning.files import as_path, open_binary
@@ -49,17 +50,53 @@ class _PlaceRun(NamedTuple):
     offset: int
 
 
-def compact(places: Sequence[Place]) -> Places:
-    """Store places in eight bytes each, and give a function that lists them again."""
+@dataclass(frozen=True, eq=False)
+class CompactPlaces:
+    """Places in at most eight bytes each, and in none where their numbers have no gaps. Calling it lists them."""
+
+    runs: list[_PlaceRun]
+
+    def __call__(self) -> list[Place]:
+        return [Place(run.file, run.unit, number, run.offset) for run in self.runs for number in run.numbers]
+
+    def to_json(self) -> list[Any]:
+        """Give the places as a JSON value."""
+        stored = []
+        for file, unit, numbers, offset in self.runs:
+            if isinstance(numbers, range):
+                stored.append([file, unit, {"start": numbers.start, "stop": numbers.stop}, offset])
+            else:
+                stored.append([file, unit, list(numbers), offset])
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> Self:
+        """Return the places that `to_json` gave this value for."""
+        runs = []
+        for file, unit, numbers, offset in stored:
+            if isinstance(numbers, dict):
+                runs.append(_PlaceRun(file, unit, range(numbers["start"], numbers["stop"]), offset))
+            else:
+                runs.append(_PlaceRun(file, unit, array("q", numbers), offset))
+        return cls(runs)
+
+
+def compact(places: Sequence[Place]) -> CompactPlaces:
+    """Store places in little memory."""
     runs = []
-    for (file, unit, offset), run in itertools.groupby(places, lambda place: (place.file, place.unit, place.offset)):
-        numbers = array("q", (place.number for place in run))
-        runs.append(_PlaceRun(file, unit, numbers, offset))
-    return partial(_expand, runs)
+    for (file, unit, offset), run in itertools.groupby(places, attrgetter("file", "unit", "offset")):
+        numbers = [place.number for place in run]
+        without_gaps = range(numbers[0], numbers[0] + len(numbers))
+        if numbers == list(without_gaps):
+            runs.append(_PlaceRun(file, unit, without_gaps, offset))
+        else:
+            runs.append(_PlaceRun(file, unit, array("q", numbers), offset))
+    return CompactPlaces(runs)
 
 
-def _expand(runs: list[_PlaceRun]) -> list[Place]:
-    return [Place(run.file, run.unit, number, run.offset) for run in runs for number in run.numbers]
+def numbered_rows(file: str, rows_before: int, count: int) -> CompactPlaces:
+    """Give the places of `count` consecutive rows of a table."""
+    return CompactPlaces([_PlaceRun(file, "row", range(rows_before + 1, rows_before + count + 1), 0)])
 
 
 class LineCounter:

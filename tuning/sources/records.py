@@ -14,7 +14,7 @@ import xxhash
 from tuning.sources.chunk import BadRow, Chunk, Row, grouped
 from tuning.sources.encoding import describe_damage
 from tuning.sources.json_text import check_depth, fault, loads
-from tuning.sources.places import Place, Places, compact
+from tuning.sources.places import CompactPlaces, Place, compact
 from tuning.spec.message_names import SPEAKER_KEYS
 
 # A text that holds a NUL or a surrogate is damaged, so neither can be mistaken for part of a good cell.
@@ -118,9 +118,9 @@ def cells_record(place: Place, cells: dict[str, str | None]) -> Record:
     return CellsRecord(place, size, cells)
 
 
-def record_chunks(records: Iterable[Record]) -> Iterator[Chunk]:
+def record_chunks(records: Iterable[Record], chunk_size: int) -> Iterator[Chunk]:
     """Group records into chunks."""
-    for group, size in grouped(records, lambda record: record.size):
+    for group, size in grouped(records, lambda record: record.size, chunk_size):
         yield _RecordChunk(group, size)
 
 
@@ -139,5 +139,5 @@ class _RecordChunk:
     def rows(self) -> Iterator[tuple[Place, Row | BadRow]]:
         return ((record.place, record.row()) for record in self.records)
 
-    def places(self) -> Places:
+    def places(self) -> CompactPlaces:
         return compact([record.place for record in self.records])

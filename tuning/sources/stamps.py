@@ -1,14 +1,14 @@
 """Notice that a file has changed during a run. Its parts would no longer fit together, and rows would be lost."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from tuning.errors import Unskippable, file_errors
-from tuning.files import size_and_version
-from tuning.sources.chunk import Chunk, Part
+from tuning.errors import TuningError, Unskippable, file_errors
+from tuning.files import is_remote, size_and_version
+from tuning.sources.signatures import signature
 
 
 class Stamp(NamedTuple):
@@ -18,17 +18,37 @@ class Stamp(NamedTuple):
     size: int
     version: str
     """A text that changes whenever the file is written."""
+    change_time: int
+    """The ctime of a local file, in nanoseconds. A copy of the file has another."""
+    signature: str
+    """A text by which a later run knows the file to be unchanged. It is empty if only reading the file can tell."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
         """Return the stamp that a file has now."""
         with file_errors(f"read {path}"):
-            return cls(path, *size_and_version(path))
+            return cls(path, *size_and_version(path), _change_time(path), signature(path, time.time_ns()))
 
     def check(self) -> None:
         """Raise an error if the file has been written since the stamp was taken."""
-        if Stamp.of(self.path) != self:
+        with file_errors(f"read {self.path}"):
+            is_unchanged = size_and_version(self.path) == (self.size, self.version)
+        if not is_unchanged:
             raise Unskippable(f"{self.path} has changed while it was being read. Work on a copy that stays as it is.")
+
+    def is_within_reach(self) -> bool:
+        """Whether this process, which may be on another machine, finds the very file that was stamped."""
+        try:
+            self.check()
+            return _change_time(self.path) == self.change_time
+        except (OSError, TuningError):
+            return False
+
+
+def _change_time(path: Path) -> int:
+    if is_remote(path):
+        return 0
+    return path.stat().st_ctime_ns
 
 
 @contextmanager
@@ -40,23 +60,12 @@ def checked_afterwards(stamps: Sequence[Stamp]) -> Iterator[None]:
     try:
         yield
     except Exception:
-        _check_all(stamps)
+        check_all(stamps)
         raise
-    _check_all(stamps)
+    check_all(stamps)
 
 
-def watched(part: Part, stamps: Sequence[Stamp]) -> Part:
-    """Return a part that gives each chunk only if these files are still as they were."""
-    return part._replace(chunks=partial(_watched_chunks, part, stamps))
-
-
-def _watched_chunks(part: Part, stamps: Sequence[Stamp]) -> Iterator[Chunk]:
-    with checked_afterwards(stamps):
-        for chunk in part.chunks():
-            _check_all(stamps)
-            yield chunk
-
-
-def _check_all(stamps: Sequence[Stamp]) -> None:
+def check_all(stamps: Sequence[Stamp]) -> None:
+    """Raise an error if any of these files has been written since its stamp was taken."""
     for stamp in stamps:
         stamp.check()

@@ -16,7 +16,7 @@ from tuning.errors import TuningError, described, file_errors, listed, unknown
 from tuning.files import open_binary
 from tuning.findings import Announcer, Finding
 from tuning.limits import ROW_BYTES, row_too_large
-from tuning.sources.chunk import Chunk, EmptyFile
+from tuning.sources.chunk import Chunk, EmptyFile, chunk_bytes
 from tuning.sources.headers import SAMPLE_ROWS, Cells, Header, KnownColumns, count_filled, find_header
 from tuning.sources.places import Place
 from tuning.sources.records import Record, record_chunks
@@ -46,7 +46,7 @@ class Workbook:
 
     def chunks(self) -> Iterator[Chunk]:
         """Read the table from its start."""
-        return record_chunks(self._records())
+        return record_chunks(self._records(), chunk_bytes())
 
     def _records(self) -> Iterator[Record]:
         with _opened(self.path) as book:

@@ -1,0 +1,128 @@
+"""Parts, and what it takes to have them read by another process, or not again at all."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+from tuning.files import is_on_hub, is_remote
+from tuning.sources.chunk import Chunk
+from tuning.sources.encoding import WindowsDetector
+from tuning.sources.stamps import Stamp, check_all, checked_afterwards
+
+# Remote files are read several at a time, since a request spends most of its time waiting.
+PARALLEL_REQUESTS = 8
+
+
+class Part(NamedTuple):
+    """A piece of a source that can be read without reading what comes before it."""
+
+    size: int
+    """The part's size in bytes, once decompressed. It may be an estimate."""
+    chunks: Callable[[], Iterator[Chunk]]
+    """A function that reads the part from its start."""
+    is_one_chunk: bool = False
+    """Whether the part is known to be a single chunk, and so can be read ahead in little memory."""
+    stamps: Sequence[Stamp] = ()
+    """The stamps of the files that it reads."""
+    description: str = ""
+    """All but the files' bytes that decides its chunks. Only a part that has this can be sent, or known again."""
+    detectors: Sequence[WindowsDetector] = ()
+    """Those of its files' encodings that only reading may settle."""
+
+    @classmethod
+    def holding(cls, chunk: Chunk) -> "Part":
+        """Return a part of one chunk that has been read already."""
+        return cls(chunk.size, partial(iter, [chunk]), is_one_chunk=True)
+
+    @property
+    def is_remote(self) -> bool:
+        return any(is_remote(stamp.path) for stamp in self.stamps)
+
+    @property
+    def is_rationed(self) -> bool:
+        """Whether its server counts requests. Every further process that read it would add some of its own."""
+        return any(is_on_hub(stamp.path) for stamp in self.stamps)
+
+    def identity(self) -> list[str] | None:
+        """Return what a later run knows this part by, or None if only reading it can tell that it is the same."""
+        if not self.description or not all(stamp.signature for stamp in self.stamps):
+            return None
+        # Places give a file's name as the user wrote it, so that counts too.
+        return [self.description, *(f"{stamp.path} {stamp.signature}" for stamp in self.stamps)]
+
+    def encodings_found(self) -> list[bool | None]:
+        """Return whether each file has proved to be Windows-1252, with None where that hasn't come up."""
+        return [detector.answer for detector in self.detectors]
+
+    def learn_encodings(self, found: Sequence[bool | None]) -> None:
+        """Take over what `encodings_found` gave in another process, or in an earlier run."""
+        for detector, answer in zip(self.detectors, found, strict=True):
+            if answer is not None:
+                detector.settle(answer)
+
+
+class Stretch(NamedTuple):
+    """Some consecutive chunks of a part, which are one worker's to do. It reads past those before them."""
+
+    part: Part
+    first_chunk: int = 0
+    """The number of the first chunk that may belong to it."""
+    start: int = 0
+    end: int | None = None
+    """It has the chunks that start from `start` bytes into the part, and before `end` if there is one."""
+
+    def chunks(self) -> Iterator[Chunk]:
+        bytes_before = 0
+        for number, chunk in enumerate(self.part.chunks()):
+            if number >= self.first_chunk and bytes_before >= self.start:
+                yield chunk
+            bytes_before += chunk.size
+            if self.end is not None and bytes_before >= self.end:
+                return
+
+
+def stretches(part: Part, count: int, first_chunk: int) -> list[Stretch]:
+    """Divide a part's chunks, from the one with this number on, into `count` stretches of about equal size."""
+    cuts = sorted({part.size * number // count for number in range(1, count)} - {0})
+    ends: list[int | None] = [*cuts, None]  # The last has no end, since the part's size may be an estimate.
+    return [Stretch(part, first_chunk, start, end) for start, end in zip([0, *cuts], ends, strict=True)]
+
+
+def watched(part: Part, stamps: Sequence[Stamp]) -> Part:
+    """Return a part that gives each chunk only if these files are still as they were."""
+    return part._replace(chunks=partial(_watched_chunks, part, stamps), stamps=stamps)
+
+
+def _watched_chunks(part: Part, stamps: Sequence[Stamp]) -> Iterator[Chunk]:
+    with checked_afterwards(stamps):
+        for chunk in part.chunks():
+            check_all(stamps)
+            yield chunk
+
+
+def read_ahead(
+    parts: Iterable[Part], is_read_here: Callable[[Part], bool] = lambda part: True
+) -> Iterator[tuple[Part, Iterable[Chunk]]]:
+    """Give each part with its chunks. Those of small remote parts are fetched several at a time, if they are read here.
+
+    Any other part may not fit in memory, and is read only as its chunks are taken.
+    """
+    rest = iter(parts)
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
+        while group := list(itertools.islice(rest, PARALLEL_REQUESTS)):
+            fetching = {
+                number: threads.submit(list, _when_taken(part))
+                for number, part in enumerate(group)
+                if part.is_one_chunk and part.is_remote and is_read_here(part)
+            }
+            for number, part in enumerate(group):
+                if number in fetching:
+                    yield part, fetching.pop(number).result()
+                else:
+                    yield part, _when_taken(part)
+
+
+def _when_taken(part: Part) -> Iterator[Chunk]:
+    yield from part.chunks()
