@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -41,7 +42,13 @@ def _is_users_module(name: str, module: object) -> bool:
     is_alias = attributes.get("__name__") != name
     if is_alias or not file.endswith(".py"):
         return False
-    return name.partition(".")[0] != "tuning" and not is_installed(Path(file))
+    return name.partition(".")[0] != "tuning" and not _holds_installed_code(file.rpartition(os.sep)[0])
+
+
+@functools.cache
+def _holds_installed_code(folder: str) -> bool:
+    """Ask once for each folder, since a program has thousands of modules."""
+    return is_installed(Path(folder))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

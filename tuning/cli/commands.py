@@ -1,23 +1,19 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `validate` answer at once."""
 
-import gc
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 from tuning.cli.flags import DataFlags, Model, Tokenizer, set_log_level, with_data_flags
-from tuning.cli.loading import open_data
+from tuning.cli.loading import model_to_use, opened_without_model
 from tuning.errors import TuningError, file_errors, printable
 from tuning.experimental import check_type
 from tuning.files import as_path
 from tuning.log import SPEAKS, log
 from tuning.spec.config import PRESETS, DataConfig, preset_text
-
-if TYPE_CHECKING:
-    from tuning.processor import DataProcessor
 
 # SFTConfig's default batch size, on one device.
 _USUAL_BATCH_SIZE = 8
@@ -66,15 +62,15 @@ def prepare(
     file_counts = {"train": num_train_dataset_shards, "validation": num_eval_dataset_shards}
     if format_ == "jsonl" and any(file_counts.values()):
         raise TuningError("--format jsonl writes one file for each split. Leave out the number of shards.")
-    data = _open_without_model(flags, model, tokenizer)
-    from tuning.export.rows import write_rows
-    from tuning.export.write import write_export
+    with opened_without_model(flags.config(), model, tokenizer) as data:
+        from tuning.export.rows import write_rows
+        from tuning.export.write import write_export
 
-    if format_ == "jsonl":
-        counts, unit = write_rows(data.pipeline.with_rows, as_path(output_dir), epochs), "rows"
-    else:
-        shards = write_export(data.pipeline, as_path(output_dir), epochs, file_counts).shards
-        counts, unit = {split: sum(shard.examples for shard in shards[split]) for split in shards}, "examples"
+        if format_ == "jsonl":
+            counts, unit = write_rows(data.pipeline.with_rows, as_path(output_dir), epochs), "rows"
+        else:
+            shards = write_export(data.pipeline, as_path(output_dir), epochs, file_counts).shards
+            counts, unit = {split: sum(shard.examples for shard in shards[split]) for split in shards}, "examples"
     print(f"Exported {counts['train']:,} training and {counts['validation']:,} validation {unit} to {output_dir}")
 
 
@@ -96,13 +92,13 @@ def inspect(
     shows_examples = bool(html) or not as_json
     if step and not shows_examples:
         raise TuningError("--json holds no examples, so --step has no effect on it. Leave one out.")
-    data = _open_without_model(flags, model, tokenizer)
+    with opened_without_model(flags.config(), model, tokenizer) as data:
+        report = data.report()
     from tuning.report.examples import examples_of_step, first_examples
     from tuning.report.page import write_page
     from tuning.report.plan import with_steps
     from tuning.report.terminal import print_report
 
-    report = data.report()
     pipeline = data.pipeline
     step_size = batch_size or _step_size(data.config)
     if step:
@@ -124,23 +120,6 @@ def _step_size(config: DataConfig) -> int:
     if not all(isinstance(number, int) and number > 0 for number in (batch_size, accumulation)):
         raise TuningError(f"{config.origin.place(['training'])}: the batch size must be a whole number above 0.")
     return int(batch_size * accumulation)
-
-
-def _model_to_use(flag: str | None, config: DataConfig) -> str:
-    model = flag or config.model
-    if not model:
-        raise TuningError("name a model: with --model, or as `model` in the config.")
-    return model
-
-
-def _open_without_model(flags: DataFlags, model: str | None, tokenizer: str | None) -> "DataProcessor":
-    """Open the data for a command that builds no model, and so can mostly do without torch."""
-    gc.set_threshold(100_000)  # Imports and chunks make many objects, and few cycles.
-    config = flags.config()
-    has_handlers = any(dataset.data_handlers for dataset in config.datasets)
-    training = config.training | ({"tokenizer": tokenizer} if tokenizer else {})
-    # A handler might load a model of its own.
-    return open_data(config, _model_to_use(model or tokenizer, config), training, needs_torch=has_handlers)
 
 
 def _print_trl_help(is_asked: bool) -> None:
@@ -195,7 +174,7 @@ def train(
     SIGTERM saves a checkpoint, and ends the run with status 143.
     """
     config = flags.config()
-    model = _model_to_use(model, config)
+    model = model_to_use(model, config)
     from tuning.cli.train import run_training
     from tuning.cli.trl_flags import parse_trl_flags, read_training_block
 

@@ -1,5 +1,6 @@
 """Load what turns a model's inputs into tokens: its processor if it has one, else its tokenizer."""
 
+import gc
 import logging
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,34 @@ if TYPE_CHECKING:
     from tuning.processor import DataProcessor
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+
+
+def model_to_use(flag: str | None, config: DataConfig) -> str:
+    """Return the model that the flag names, or else the config's."""
+    model = flag or config.model
+    if not model:
+        raise TuningError("name a model: with --model, or as `model` in the config.")
+    return model
+
+
+@contextmanager
+def opened_without_model(config: DataConfig, model: str | None, tokenizer: str | None) -> Iterator["DataProcessor"]:
+    """Open the data for a command that builds no model. Its workers start while the tokenizer loads, and stay."""
+    model = model_to_use(model or tokenizer, config)
+    flags = config.training | ({"tokenizer": tokenizer} if tokenizer else {})
+    gc.set_threshold(100_000)  # Imports and chunks make many objects, and few cycles.
+    from tuning.cache.executors import Workforce
+    from tuning.sources.sizes import apparent_size
+
+    workforce = Workforce(config.dataprocessor)
+    with workforce.kept():
+        if not config.dataprocessor.streaming:  # A stream has workers of its own.
+            workforce.suited_to(apparent_size(config.datasets)).start()
+        has_handlers = any(dataset.data_handlers for dataset in config.datasets)
+        data = open_data(config, model, flags, needs_torch=has_handlers)  # A handler might load a model of its own.
+        gc.freeze()  # What has been loaded stays, so no collection need go through it, not even the one at exit.
+        data.pipeline.catalog.workforce = workforce
+        yield data
 
 
 def open_data(config: DataConfig, model: str, flags: dict[str, Any], *, needs_torch: bool) -> "DataProcessor":
@@ -41,11 +70,11 @@ def _has_file(model: str, name: str, revision: str | None) -> bool:
 
     AutoProcessor would find out by itself, but with imports that take as long as preparing a small dataset.
     """
-    from huggingface_hub import hf_hub_download
-
     try:
         if Path(model).is_dir():
             return Path(model, name).is_file()
+        from huggingface_hub import hf_hub_download
+
         hf_hub_download(model, name, revision=revision)
     except Exception:  # If the model can't be reached, loading its tokenizer will say so.
         return False

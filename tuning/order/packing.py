@@ -20,13 +20,15 @@ def pack(lengths: Ints, capacity: int) -> Ints:
 
 def _first_members(lengths: Ints, capacity: int) -> Ints:
     """For each length, the lowest index in its pack."""
-    openers = np.empty(len(lengths), np.int64)  # While packing, a pack is known by the index that opened it.
-    packs: list[tuple[int, int]] = []  # The room that is left in each pack, and its opener, the least room first.
-    sizes = lengths.tolist()
+    count = len(lengths)
+    openers = [0] * count  # While packing, a pack is known by the index that opened it.
+    # Each pack is the one number `room * count + opener`, which sorts by the room that is left, and faster than a pair.
+    packs: list[int] = []
+    needs = (lengths.astype(np.int64) * count).tolist()
     for index in np.argsort(-lengths, kind="stable").tolist():
-        tightest = bisect.bisect_left(packs, (sizes[index], 0))
-        room, opener = packs.pop(tightest) if tightest < len(packs) else (capacity, index)
-        openers[index] = opener
-        bisect.insort(packs, (room - sizes[index], opener))
+        tightest = bisect.bisect_left(packs, needs[index])
+        chosen = packs.pop(tightest) if tightest < len(packs) else capacity * count + index
+        openers[index] = chosen % count
+        bisect.insort(packs, chosen - needs[index])
     _, first_members, pack_numbers = np.unique(openers, return_index=True, return_inverse=True)
     return first_members[pack_numbers]
