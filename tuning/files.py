@@ -5,9 +5,10 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from tuning.errors import TuningError, described
 
@@ -29,6 +30,9 @@ _PERMANENT_ERRORS = (
 _TEMPORARY_CLIENT_STATUSES = (408, 429)
 # One request is large enough for a chunk and the rest of its last line.
 _REQUEST_BYTES = 5 << 18
+# While a file on the Hub is read in sequence, each request is so many times the last, up to this size.
+_HUB_GROWTH = 4
+_LARGEST_HUB_REQUEST = 32 << 20
 # The names under which fsspec's file systems say which version of a file they hold, the surest first.
 _VERSION_FIELDS = ("ETag", "etag", "blob_id", "Last-Modified", "last_modified", "mtime", "modify")
 
@@ -213,8 +217,37 @@ def open_binary(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
+@contextmanager
+def fetched_ahead(path: Path, start: int, end: int) -> Iterator[None]:
+    """Fetch a range of a remote file in one request. During the block, whoever opens the file reads it from memory."""
+    size, version = size_and_version(path)
+    with _RemoteFile(path) as file:
+        block = file.fetch(start, min(end, size) - start)
+    entry = (str(path), version, block)
+    _fetched_ahead.append(entry)
+    try:
+        yield
+    finally:
+        _fetched_ahead.remove(entry)
+
+
+class _Block(NamedTuple):
+    """Some consecutive bytes of a file."""
+
+    start: int
+    data: bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+
+_fetched_ahead: list[tuple[str, str, _Block]] = []
+"""The URL, the version and the bytes of each range that `fetched_ahead` holds at present."""
+
+
 class _RemoteFile(io.RawIOBase):
-    """A remote file in which each read is a request of its own, so that a retry doesn't lose the position."""
+    """A remote file in which each request names its range, so that a retry doesn't lose the position."""
 
     def __init__(self, path: Any) -> None:
         self._path = path
@@ -222,6 +255,9 @@ class _RemoteFile(io.RawIOBase):
         self._file: Any = None  # `close` is called even if the next line fails.
         self._file = retried(path, lambda: path.fs.open(path.path, "rb", cache_type="none"))
         self._size: int = getattr(self._file, "size", None) or size_of(path)
+        self._last = _Block(0, b"")
+        """What this file's latest request gave."""
+        self._ahead = [block for url, version, block in _fetched_ahead.copy() if self._is(url, version)]
 
     def readable(self) -> bool:
         return True
@@ -238,21 +274,45 @@ class _RemoteFile(io.RawIOBase):
         count = min(len(buffer), self._size - self._position)
         if count <= 0:
             return 0
-        buffer[:count] = retried(self._path, lambda: self._fetch(count))
-        self._position += count
-        return count
+        block = self._block_at_position(count)
+        data = memoryview(block.data)[self._position - block.start :][:count]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
     def readall(self) -> bytes:
         """Read the rest in one request. The inherited method would make one for every few kilobytes."""
-        return self.read(max(0, self._size - self._position)) or b""
+        data = self.fetch(self._position, self._size - self._position).data
+        self._position += len(data)
+        return data
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
         super().close()
 
-    def _fetch(self, count: int) -> bytes:
-        self._file.seek(self._position)
+    def fetch(self, start: int, count: int) -> _Block:
+        """Request `count` bytes from the offset `start` on."""
+        if count <= 0:
+            return _Block(start, b"")
+        return _Block(start, retried(self._path, lambda: self._request(start, count)))
+
+    def _is(self, url: str, version: str) -> bool:
+        return url == str(self._path) and version == size_and_version(self._path)[1]
+
+    def _block_at_position(self, count: int) -> _Block:
+        """Return bytes that include the one at the position. If they must be requested, they are `count` or more."""
+        for block in (self._last, *self._ahead):
+            if block.start <= self._position < block.end:
+                return block
+        if is_on_hub(self._path) and self._position == self._last.end:
+            grown = min(_HUB_GROWTH * len(self._last.data), _LARGEST_HUB_REQUEST, self._size - self._position)
+            count = max(count, grown)
+        self._last = self.fetch(self._position, count)
+        return self._last
+
+    def _request(self, start: int, count: int) -> bytes:
+        self._file.seek(start)
         data = self._file.read(count)
         if len(data) < count:
             raise OSError(f"got {len(data):,} of {count:,} bytes")

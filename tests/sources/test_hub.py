@@ -1,13 +1,21 @@
+import gzip
 import hashlib
+import io
 import json
 import os
+import random
+import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+
+from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +31,7 @@ FILES = {
     "b" * 40: {"README.md": b"", "train.jsonl": b'{"text": "old"}\n'},
     "c" * 40: {"README.md": CARD, "one.jsonl": b'{"text": "one"}\n', "two.jsonl": b'{"text": "two"}\n'},
 }
+REQUESTS = []
 # In a process of its own, because the Hub's address is read at import.
 READER = """
 import datasets
@@ -66,7 +75,11 @@ class Hub(BaseHTTPRequestHandler):
         _, verb, revision, name = [*rest.split("/", 3), "", "", ""][:4]
         commit = COMMITS.get(revision or "main", revision)
         body = self.body(verb, commit, name) if found else None
-        self.send_response(404 if body is None else 200)
+        status = 404 if body is None else 200
+        if body and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            status, body = 206, body[int(wanted[1]) : int(wanted[2]) + 1]
+        REQUESTS.append(path)
+        self.send_response(status)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))
@@ -139,3 +152,112 @@ def test_offline_no_other_subset_stands_in_for_the_default(read_each, cached, wi
     named, unnamed = read_each(keys, {"revision": "subsets"}, offline=True)
     assert named == f"[[{cached!r}], []]"
     assert without_subset in unnamed
+
+
+def as_parquet(rows, group_size):
+    pq.write_table(pa.Table.from_pylist(rows), file := io.BytesIO(), group_size, use_dictionary=False)
+    return file.getvalue()
+
+
+def as_json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+@pytest.fixture
+def on_hub(hub, tmp_path, monkeypatch):
+    """Puts files at the revision `large`, runs a script on them, and gives what that prints as JSON."""
+
+    def run(files, script, *arguments):
+        monkeypatch.setitem(COMMITS, "large", "d" * 40)
+        monkeypatch.setitem(FILES, "d" * 40, {"README.md": b"", **files})
+        REQUESTS.clear()
+        env = {**os.environ, "HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        command = [sys.executable, "-c", script, *map(json.dumps, arguments)]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        assert not done.returncode, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+BY_ID = {"data_paths": ["someone/notes"], "revision": "large"}
+URL = "hf://datasets/someone/notes@large"
+PARTS_READER = """
+import json, sys
+import datasets
+from tuning import DataSetConfig
+from tuning.sources.discovery import find_sources
+
+datasets.config.USE_PARQUET_EXPORT = False
+source, _ = find_sources(DataSetConfig(**json.loads(sys.argv[1])), streaming=True)
+print(json.dumps([[row["n"] for chunk in part.chunks() for _, row in chunk.rows()] for part in source.parts]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "parts"),
+    [
+        ("train.jsonl", {"data_paths": [f"{URL}/train.jsonl"]}, 5),
+        ("train.jsonl.gz", {"data_paths": [f"{URL}/train.jsonl.gz"]}, 1),
+        ("train.parquet", {"data_paths": [f"{URL}/train.parquet"]}, 5),
+        ("train.parquet", BY_ID, 5),
+    ],
+    ids=["lines", "compressed", "parquet", "parquet by its id"],
+)
+def test_forty_megabytes_take_few_requests(on_hub, name, keys, parts):
+    rng = random.Random(0)
+    rows = [{"n": n, "text": rng.randbytes(5000).hex()} for n in range(4000)]
+    content = as_parquet(rows, 110) if name.endswith(".parquet") else as_json_lines(rows)
+    by_part = on_hub({name: gzip.compress(content, 0) if name.endswith(".gz") else content}, PARTS_READER, keys)
+    assert [n for part in by_part for n in part] == list(range(4000))
+    assert len(by_part) == parts
+    assert sum(path.endswith(name) for path in REQUESTS) <= 15
+
+
+def test_parquet_that_the_card_casts_to_other_types_is_left_to_load_dataset(on_hub):
+    card = b"---\ndataset_info:\n  features:\n  - {name: n, dtype: string}\n---\n"
+    files = {"README.md": card, "train.parquet": as_parquet([{"n": 1}, {"n": 2}], 1)}
+    assert on_hub(files, PARTS_READER, BY_ID) == [["1", "2"]]
+
+
+# For each dataset it gives a state, which is the given one or that after 100 rows, and the 200 rows that follow.
+STREAMER = """
+import itertools, json, sys
+import datasets
+from transformers import PreTrainedTokenizerFast
+import tuning.sources.chunk
+from tuning import DataConfig, DataProcessor
+
+datasets.config.USE_PARQUET_EXPORT = False
+tuning.sources.chunk.CHUNK_BYTES = 200
+results = []
+for case in json.loads(sys.argv[1]):
+    config = DataConfig(dataprocessor={"streaming": True}, datasets=[{"name": "a", **case["keys"]}])
+    data = DataProcessor(config, PreTrainedTokenizerFast.from_pretrained("tokenizer"))
+    loader = data.dataloader(10, epochs=None, collate_fn=lambda batch: [int(one["input_ids"][0]) for one in batch])
+    if "state" in case:
+        loader.load_state_dict(case["state"])
+    else:
+        list(itertools.islice(loader, 10))
+    state = loader.state_dict()
+    results.append({"keys": case["keys"], "state": state, "next": sum(itertools.islice(loader, 20), [])})
+print(json.dumps(results))
+"""
+STREAMED_KEYS = [BY_ID, {"data_paths": [f"{URL}/rows.txt"], "builder": "json"}]
+
+
+def streamed_files():
+    rows = [{"input_ids": [n] * 4} for n in range(1000, 1500)]
+    halves = {"train-0.parquet": as_parquet(rows[:250], 10), "train-1.parquet": as_parquet(rows[250:], 10)}
+    return {**halves, "rows.txt": as_json_lines(rows)}
+
+
+def test_a_stream_from_the_hub_resumes_in_the_parts_that_it_began_with(on_hub, counting):
+    counting.save_pretrained("tokenizer")
+    released = json.loads((ROOT / "tests/formats/0.1/hub_cursors.json").read_text())
+    fresh = [{"keys": keys} for keys in STREAMED_KEYS]
+    results = on_hub(streamed_files(), STREAMER, [*released, *fresh])
+    resumed, begun = results[:2], results[2:]
+    assert [case["next"] for case in resumed] == [case["next"] for case in released]
+    assert all(new["next"] != old["next"] for new, old in zip(begun, released, strict=True))
+    assert on_hub(streamed_files(), STREAMER, results) == results

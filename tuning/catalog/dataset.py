@@ -1,5 +1,6 @@
 """What the three kinds of dataset have in common."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,6 +33,8 @@ class Member:
     digests: dict[str, str]
     """Hashes of its content, by which a cursor knows it again."""
     windows: Windows
+    as_cut_in_0_1: "Callable[[], Member] | None" = None
+    """For a stream from the Hub, this gives the member in whose parts and windows the cursors of release 0.1 count."""
 
 
 class Dataset(Protocol):

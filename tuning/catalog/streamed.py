@@ -1,6 +1,7 @@
 """A dataset that is tokenized a window ahead of training. Opening it reads only as far as its first usable row."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple, NoReturn
 
@@ -25,6 +26,7 @@ from tuning.catalog.tally import Tally
 from tuning.errors import located
 from tuning.findings import Finding, announce
 from tuning.sources.chunk import Chunk
+from tuning.sources.dataset import Source
 from tuning.spec.settings import ProcessorConfig
 from tuning.spec.split import Split
 from tuning.transform.index import index_digest, join_indexes
@@ -90,9 +92,16 @@ class StreamedDataset:
         self._first_chunk_digest = index_digest(first_chunk.index)
         self._stream_tally = StreamTally(self.tally, first_chunk, settings.packing)
         self._holdout = self._find_holdout(settings.seed)
-        self._windows = StreamWindows(
-            found.source, self._holdout, writer, window_cache, selector, settings, self._on_window
+        self._windows_of = partial(
+            StreamWindows,
+            holdout=self._holdout,
+            writer=writer,
+            cache=window_cache,
+            selector=selector,
+            settings=settings,
+            on_use=self._on_window,
         )
+        self._windows = self._windows_of(found.source)
 
     def has(self, split: str) -> bool:
         if split == TRAIN:
@@ -102,13 +111,18 @@ class StreamedDataset:
     def members(self, split: str) -> list[Member]:
         if split != TRAIN:
             return [whole_member(self.config, self._validation, "rows")]
-        # A stream's examples can't all be hashed, so samples of its files and the keys that shape them stand in.
-        digests = {
-            "files": self._found.source.quick_digest(),
-            "keys": self._keys_digest(),
-            "examples": self._first_chunk_digest,
-        }
-        return [Member(self.config, digests, self._windows)]
+        source = self._found.source
+        digests = self._digests(source, self._first_chunk_digest)
+        return [Member(self.config, digests, self._windows, self._as_cut_in_0_1 if source.reads_hub_files else None)]
+
+    def _as_cut_in_0_1(self) -> Member:
+        source = replace(self._found.source, is_cut_as_in_0_1=True)
+        first_chunk = self._first_rows(source.chunks, 1).chunks[-1]
+        return Member(self.config, self._digests(source, index_digest(first_chunk.index)), self._windows_of(source))
+
+    def _digests(self, source: Source, first_chunk_digest: str) -> dict[str, str]:
+        """A stream's examples can't all be hashed, so samples of its files and the keys that shape them stand in."""
+        return {"files": source.quick_digest(), "keys": self._keys_digest(), "examples": first_chunk_digest}
 
     def _find_holdout(self, usual_seed: int) -> Holdout:
         split = self.config.split or Split(train=1)

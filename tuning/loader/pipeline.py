@@ -1,12 +1,12 @@
 """All stages up to the batches, joined together. The report, the export and the trainer work with this."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from tuning import experimental
 from tuning.catalog.catalog import Catalog
-from tuning.catalog.dataset import TRAIN, VALIDATION, Dataset
+from tuning.catalog.dataset import TRAIN, VALIDATION, Dataset, Member
 from tuning.catalog.summaries import nothing_left
 from tuning.errors import TuningError, listed, located, unknown
 from tuning.loader.mixing import make_fingerprint, make_mix
@@ -101,10 +101,14 @@ class Pipeline:
         return loader
 
     def _make_sequence(self, split: str, datasets: list[Dataset]) -> ExampleSequence:
-        catalog = self.catalog
         members = [member for dataset in datasets if dataset.has(split) for member in dataset.members(split)]
         if not members:
             raise self._no_examples(split)
+        return self._sequence_of(split, members)
+
+    def _sequence_of(self, split: str, members: list[Member]) -> ExampleSequence:
+        catalog = self.catalog
+        may_be_recut = any(member.as_cut_in_0_1 for member in members)
         mix = make_mix(catalog, split, members)
         drops_copies = split == TRAIN and catalog.settings.deduplicate
         return ExampleSequence(
@@ -115,7 +119,19 @@ class Pipeline:
             is_validation=split == VALIDATION,
             is_streamed=split == TRAIN and catalog.settings.streaming,
             deduplicated_against=self._deduplicated_against if drops_copies else None,
+            cut_to_match=partial(self._cut_to_match, members) if may_be_recut else None,
         )
+
+    def _cut_to_match(self, members: list[Member], known_digests: list[dict[str, str]]) -> ExampleSequence:
+        """The training sequence in which each stream from the Hub is cut as a cursor with these digests knows it."""
+        chosen = []
+        for member in members:
+            if member.digests not in known_digests and member.as_cut_in_0_1:
+                earlier = member.as_cut_in_0_1()
+                if earlier.digests in known_digests:
+                    member = earlier
+            chosen.append(member)
+        return self._sequence_of(TRAIN, chosen)
 
     def _deduplicated_against(self, resting: list[str]) -> ExampleSequence:
         """The training sequence without the copies of examples in these datasets, which have lost their weight."""

@@ -39,6 +39,8 @@ class ExampleSequence:
     is_streamed: bool
     deduplicated_against: "Callable[[list[str]], ExampleSequence] | None" = None
     """Makes the sequence again, without the copies of examples in these idle datasets. It needs `deduplicate`."""
+    cut_to_match: "Callable[[list[dict[str, str]]], ExampleSequence] | None" = None
+    """Makes the sequence again, with its streams from the Hub cut as they were for datasets with these digests."""
 
     @property
     def names(self) -> list[str]:
@@ -55,15 +57,19 @@ class ExampleSequence:
 
         A dataset with `sampling: 0` isn't read, so `deduplicate` keeps the copies of its examples in other datasets.
         If the run began while it had a weight, those copies were dropped, and they must stay so.
+
+        A stream from the Hub goes on in the parts that its run began with, which may be those of an earlier release.
         """
         known = cursor.known_datasets
-        resting = [dataset.name for dataset in known if dataset.name in self.fingerprint.idle]
-        if not self.deduplicated_against or not resting:
-            return self
         known_digests = [dataset.digests for dataset in known]
         if all(dataset.digests in known_digests for dataset in self.fingerprint.datasets):
             return self
-        return self.deduplicated_against(resting)
+        if self.cut_to_match:
+            return self.cut_to_match(known_digests)
+        resting = [dataset.name for dataset in known if dataset.name in self.fingerprint.idle]
+        if self.deduplicated_against and resting:
+            return self.deduplicated_against(resting)
+        return self
 
     def by_dataset(self) -> dict[str, "ExampleSequence"]:
         """A sequence for each dataset on its own, by name."""

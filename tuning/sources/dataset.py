@@ -18,6 +18,7 @@ from tuning.sources.chunk import Chunk, EmptyFile
 from tuning.sources.folders import visible_files
 from tuning.sources.formats import LibraryFile, Sniffer, named_format
 from tuning.sources.headers import KnownColumns
+from tuning.sources.hub_parts import in_few_requests, with_hub_parts_joined
 from tuning.sources.parsed import TextFile, text_parts
 from tuning.sources.parts import PARALLEL_REQUESTS, Part, read_ahead, watched
 from tuning.sources.paths import FORMATS, extension
@@ -53,6 +54,8 @@ class Source:
     """Whether a Hub dataset is read as it is needed, instead of downloaded."""
     is_optional: bool = False
     """Whether the config didn't ask for this source, so that a repository may lack the split."""
+    is_cut_as_in_0_1: bool = False
+    """Whether data on the Hub gets the parts that release 0.1 gave it. A stream's cursor may count in those."""
 
     def __bool__(self) -> bool:
         return bool(self._loaded_repositories or self.files)
@@ -65,9 +68,9 @@ class Source:
             remedy = "For no validation, set `split: {train: 1}`"
             announce(Finding("test_split_held_out", self.dataset.name, message, remedy, is_warning=False))
         parts = []
-        for repository in self._loaded_repositories:
+        for repository, row_groups in zip(self._loaded_repositories, self._row_group_parts, strict=True):
             stamps = _stamps_in(repository)
-            parts += [watched(part, stamps) for part in repository.parts()]
+            parts += row_groups or [watched(part, stamps) for part in repository.parts()]
         # Text files are cut in runs, because small neighbours share a part.
         text_files: list[TextFile] = []
         for file in self._sniff_files():
@@ -78,7 +81,14 @@ class Source:
                 parts += [watched(part, [file.stamp]) for part in self._library_parts(file)]
                 text_files = []
         parts += text_parts(text_files)
-        return parts
+        if self.is_cut_as_in_0_1:
+            return [in_few_requests([part]) for part in parts]
+        return with_hub_parts_joined(parts)
+
+    @property
+    def reads_hub_files(self) -> bool:
+        """Whether any of its parts is read straight from a file on the Hub."""
+        return any(part.is_rationed for part in self.parts)
 
     @cached_property
     def size(self) -> int:
@@ -101,6 +111,8 @@ class Source:
                 files += visible_files(folder)
         sizes = [len(self.parts), *map(_file_size, files)]
         digest = xxhash.xxh3_64(str(sizes).encode())
+        if any(self._row_group_parts):  # Even as many parts as files would be cut into other chunks than those.
+            digest.update(b"row groups")
         step = max(1, math.ceil(len(files) / _SAMPLED_FILES))
         for path in files[::step]:
             with file_errors(f"read {path}"), open_binary(path) as file:
@@ -191,6 +203,13 @@ class Source:
             if not self.is_optional or loaded.has_split():
                 found.append(loaded)
         return found
+
+    @cached_property
+    def _row_group_parts(self) -> list[list[Part] | None]:
+        """For each repository, its parts if it is read by row groups, and not through `load_dataset`."""
+        if self.is_cut_as_in_0_1 or self.dataset.load_kwargs:
+            return [None] * len(self._loaded_repositories)
+        return [repository.row_group_parts() for repository in self._loaded_repositories]
 
     def _load(self, source: str, path: str, *, split: str | None, is_local: bool, **more: str) -> "LoadedDataset":
         from tuning.sources.loaded import LoadedDataset  # Importing datasets takes a second.

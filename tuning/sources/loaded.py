@@ -1,6 +1,7 @@
 """Everything that `datasets.load_dataset` reads for us: repositories, Arrow files and other builders."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -8,15 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from datasets.packaged_modules.parquet.parquet import Parquet as ParquetBuilder
 
 from tuning.errors import TuningError, described
+from tuning.files import as_path
 from tuning.sources.arrow_tables import ROWS_PER_READ, table_chunks
-from tuning.sources.chunk import Chunk, chunk_bytes
+from tuning.sources.chunk import Chunk, EmptyFile, chunk_bytes
 from tuning.sources.hub_copies import is_copy, right_copy
-from tuning.sources.parts import Part
+from tuning.sources.parquet import OtherSchema, parquet_parts
+from tuning.sources.parts import PARALLEL_REQUESTS, Part
+from tuning.sources.stamps import Stamp
 
 # A file of a Hub dataset counts for this much, when it is streamed and its card gives no sizes.
 _USUAL_SHARD_BYTES = 256 << 20
+# Each file's footer takes a request or two at every start, so a dataset of more files is streamed file by file.
+_MOST_FOOTERS = 128
 # `load_dataset` uses these keywords itself, and hands all others to its builder.
 _LOADING_KEYWORDS = ("split", "streaming", "keep_in_memory", "num_proc", "save_infos", "verification_mode")
 
@@ -39,6 +46,30 @@ class LoadedDataset:
         count = dataset.num_shards
         shard_size = self._size() // count or _USUAL_SHARD_BYTES
         return [Part(shard_size, partial(self._shard_chunks, number, count)) for number in range(count)]
+
+    def row_group_parts(self) -> list[Part] | None:
+        """Give the parts of a streamed Hub dataset as for local Parquet files, if that gives `load_dataset`'s rows."""
+        files = self._plain_parquet_files()
+        if not files or len(files) > _MOST_FOOTERS or self._dataset.features is None:
+            return None
+        try:
+            with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
+                of_files = list(threads.map(partial(_parts_of, schema=self._dataset.features.arrow_schema), files))
+        except OtherSchema:  # `load_dataset` casts such a file to the dataset's features.
+            return None
+        return [part for parts in of_files for part in parts] or None
+
+    def _plain_parquet_files(self) -> list[Path]:
+        """List the split's files, if they are Parquet on the Hub and the dataset's card has them read as they are."""
+        if self.is_local or not self.keywords["streaming"] or not isinstance(self._builder, ParquetBuilder):
+            return []
+        config = self._builder.config
+        if config.columns is not None or config.filters is not None or config.on_bad_files != "error":
+            return []
+        urls = config.data_files.get(self.keywords["split"], [])
+        if not all(url.startswith("hf://") and "::" not in url for url in urls):
+            return []
+        return [as_path(url) for url in urls]
 
     def has_split(self) -> bool:
         """Whether the repository has the split that `keywords` names. No data is loaded to find out."""
@@ -102,6 +133,14 @@ class LoadedDataset:
             if self.is_local:
                 raise TuningError(f"can't read {self.source}: {cause}") from error
             raise TuningError(f"{self.source} is no local path, and can't be loaded from the Hub: {cause}") from error
+
+
+def _parts_of(path: Path, schema: Any) -> list[Part]:
+    stamp = Stamp.of(path)
+    try:
+        return [part._replace(stamps=[stamp]) for part in parquet_parts(path, schema)]
+    except EmptyFile:
+        return []
 
 
 @contextmanager

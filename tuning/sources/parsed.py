@@ -19,7 +19,7 @@ from tuning.sources.chunk import BadRow, Chunk, Row, chunk_bytes, chunk_starts, 
 from tuning.sources.compression import compression_ratio
 from tuning.sources.encoding import Encoding
 from tuning.sources.excerpts import LINE_END_ROOM, Excerpt
-from tuning.sources.parts import Part
+from tuning.sources.parts import Part, Span
 from tuning.sources.places import CompactPlaces, Place, compact
 from tuning.sources.records import Record, record_chunks
 from tuning.sources.stamps import Stamp, checked_afterwards
@@ -81,6 +81,11 @@ class _ByteRange(NamedTuple):
     file: TextFile
     start: int
     end: int
+
+    @property
+    def span(self) -> Span:
+        """The bytes that `read` needs: from the one before the range, to the likely end of its last line."""
+        return Span(self.file.path, max(0, self.start - 1), self.end + chunk_bytes() // 4)
 
     def read(self) -> Excerpt:
         path = self.file.path
@@ -156,7 +161,8 @@ def _seekable_parts(files: list[TextFile]) -> Iterator[Part]:
     for group, size in grouped(ranges, lambda byte_range: byte_range.end - byte_range.start, chunk_bytes()):
         own_files = [byte_range.file for byte_range in group]
         bounds = [(byte_range.start, byte_range.end) for byte_range in group]
-        yield _text_part(size, partial(_read_ranges, group), own_files, bounds)._replace(is_one_chunk=True)
+        part = _text_part(size, partial(_read_ranges, group), own_files, bounds)
+        yield part._replace(is_one_chunk=True, spans=[byte_range.span for byte_range in group])
 
 
 def _read_ranges(ranges: list[_ByteRange]) -> Iterator[Chunk]:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from tuning.files import is_on_hub, is_remote
@@ -13,6 +14,14 @@ from tuning.sources.stamps import Stamp, check_all, checked_afterwards
 
 # Remote files are read several at a time, since a request spends most of its time waiting.
 PARALLEL_REQUESTS = 8
+
+
+class Span(NamedTuple):
+    """A range of a file's bytes."""
+
+    path: Path
+    start: int
+    end: int
 
 
 class Part(NamedTuple):
@@ -30,6 +39,8 @@ class Part(NamedTuple):
     """All but the files' bytes that decides its chunks. Only a part that has this can be sent, or known again."""
     detectors: Sequence[WindowsDetector] = ()
     """Those of its files' encodings that only reading may settle."""
+    spans: Sequence[Span] = ()
+    """The bytes that it reads, where those are known, so that they can be fetched at once. It may read a few more."""
 
     @classmethod
     def holding(cls, chunk: Chunk) -> "Part":
