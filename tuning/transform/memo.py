@@ -1,5 +1,6 @@
 """A memory for results that are costly to work out, and that rows tend to share."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
@@ -11,13 +12,17 @@ class Memo(Generic[Result]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._results: dict[Hashable, Result] = {}
+        self._results: OrderedDict[Hashable, Result] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], Result]) -> Result:
-        """The result for this key, which is made now if it isn't known. A full memo starts afresh."""
-        result = self._results.get(key)
-        if result is None:
-            if len(self._results) >= self._capacity:
-                self._results.clear()
-            result = self._results[key] = make()
+        """The result for this key, which is made now if it isn't known. A full memo forgets the one longest unused."""
+        try:
+            self._results.move_to_end(key)
+        except KeyError:
+            pass
+        else:
+            return self._results[key]
+        result = self._results[key] = make()
+        if len(self._results) > self._capacity:
+            self._results.popitem(last=False)
         return result

@@ -9,7 +9,7 @@ that ends a reply, which the model must learn to write. A question alone, render
 `<end><bot>`. That is the *generation prompt*: the markup that the model is given, and never writes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +20,9 @@ from tuning.transform.chat.conversation import REASONING_KEYS, Conversation, Mes
 from tuning.transform.chat.markup import TAG, common_start, final_tag, first_token, leading_tags, split_markup
 from tuning.transform.chat.stand_ins import find_frames
 from tuning.transform.chat.template import ChatTemplate, unsuited
+from tuning.transform.memo import Memo
+
+_REMEMBERED_PROMPTS = 256
 
 
 class _TwoTurns(NamedTuple):
@@ -41,10 +44,20 @@ class Dialect:
 
     template: ChatTemplate
     variables: dict[str, Any]
+    _prompts: Memo[str] = field(default_factory=lambda: Memo(_REMEMBERED_PROMPTS))
+
+    def with_calls_adapted(self, conversation: Conversation) -> Conversation:
+        """Return the conversation with its tool calls in the form that the template wants."""
+        for message in conversation.messages:
+            if "tool_calls" in message:
+                return conversation.with_messages(list(map(self.call_adapter, conversation.messages)))
+        return conversation
 
     def prompt_after(self, messages: list[Message]) -> str:
         """Return the generation prompt, from the last stand-in of `messages` to where the model starts to write."""
-        messages = messages or [probes.QUESTION]
+        return self._prompts.get(repr(messages), lambda: self._find_prompt_after(messages or [probes.QUESTION]))
+
+    def _find_prompt_after(self, messages: list[Message]) -> str:
         with_prompt = self._frames(messages, add_generation_prompt=True)[-1]
         without_prompt = self._frames(messages)[-1]
         if with_prompt != without_prompt or self._appends_header:
@@ -158,6 +171,17 @@ class Dialect:
         _, _, after_earlier_call = text.partition(probes.OTHER_ARGUMENT_VALUE)
         between, later_call, _ = after_earlier_call.partition(probes.FUNCTION_NAME)
         return between if later_call else ""
+
+    @cached_property
+    def sorts_arguments(self) -> bool:
+        """Whether a call's arguments are written in the order of their names, and not in their own."""
+        arguments = {"z": probes.OTHER_ARGUMENT_VALUE, probes.ARGUMENT_NAME: probes.ARGUMENT_VALUE}
+        call = {**probes.CALL, "function": {"name": probes.FUNCTION_NAME, "arguments": arguments}}
+        try:
+            text = self._render([probes.QUESTION, self.call_adapter({**probes.REPLY_WITH_CALL, "tool_calls": [call]})])
+        except TuningError:
+            return False
+        return text.find(probes.ARGUMENT_VALUE) < text.find(probes.OTHER_ARGUMENT_VALUE)
 
     @cached_property
     def call_adapter(self) -> ToolCallAdapter:

@@ -60,7 +60,17 @@ def common_start(one: str, other: str) -> str:
     return shared
 
 
-@lru_cache(maxsize=1024)  # Rows with other tools have other plans, but the same frames.
+def common_end(one: str, other: str) -> str:
+    """Return the end that two frames have in common, in whole tags and words."""
+    shared = ""
+    for piece, other_piece in zip(reversed(split_markup(one)), reversed(split_markup(other)), strict=False):
+        if piece != other_piece:
+            break
+        shared = piece + shared
+    return shared
+
+
+@lru_cache(maxsize=1024)  # Rows of other forms have other plans, but the same frames.
 def supplied_by_prompt(prompt: str, frame: str) -> tuple[int, int]:
     """Return the span of the longest stretch that a frame shares with a generation prompt.
 

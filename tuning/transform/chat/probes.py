@@ -36,4 +36,10 @@ _PARAMETERS = {
     "required": ["query"],
 }
 TOOL = {"type": "function", "function": {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}}
+_NO_PARAMETERS = {"properties": {}, "type": "object"}
+OTHER_TOOLS = [
+    {"function": {"description": "Other", "parameters": _NO_PARAMETERS, "name": name}, "type": "function"}
+    for name in ("first", "second")
+]
+"""These differ from TOOL in their number, in the order of their keys, and at both ends of each text."""
 DOCUMENT = {"doc_id": 1, "title": "A title", "text": "A text."}

@@ -11,6 +11,8 @@ example of `stand_ins`:
 
 Frames are the same in both renderings, so each end of a span is stored as a frame and an offset into it. The reply
 runs from offset 10 of piece 2 to offset 5 of piece 4. In the real rendering, that is from 8 + 10 to 24 + 5.
+
+An alias (see `aliases`) is cut out and filled in as a stand-in is.
 """
 
 import bisect
@@ -25,23 +27,42 @@ from tuning.transform.chat.template import unsuited
 class Stencil:
     """The frames of a skeleton's rendering, and spans in it, which can be laid over any row of the same form."""
 
-    def __init__(self, rendering: str, marks: list[StandInSpan], slots: list[Slot], spans: list[Span]) -> None:
+    def __init__(
+        self,
+        rendering: str,
+        stand_ins: list[StandInSpan],
+        aliases: list[StandInSpan],
+        slots: list[Slot],
+        spans: list[Span],
+    ) -> None:
+        # Aliases are numbered from -1 down, so that one list can start with the texts and end with the details.
+        marks = sorted([*stand_ins, *(alias._replace(number=-1 - alias.number) for alias in aliases)])
         edges = [0]
         for found in marks:
             edges += [found.start, found.end]
         edges.append(len(rendering))
         self._pieces = [rendering[start:end] for start, end in itertools.pairwise(edges)]
-        self._stand_in_numbers = [found.number for found in marks]
+        self._numbers = [found.number for found in marks]
+        self._detail_count = max((alias.number + 1 for alias in aliases), default=0)
         self._slots = slots
         self._spans = [(_frame_and_offset(edges, start), _frame_and_offset(edges, end)) for start, end in spans]
+        if any(alias.start < edge < alias.end for alias in aliases for span in spans for edge in span):
+            raise unsuited("starts or ends a reply inside an alias")
 
-    def spans_in(self, text: str, texts: list[str]) -> list[Span]:
-        """Return the spans as positions in `text`, the real rendering. `texts` are what the stand-ins replaced."""
+    def spans_in(self, text: str, texts: list[str], details: list[str]) -> list[Span]:
+        """Return the spans as positions in `text`, the real rendering.
+
+        `texts` are what the stand-ins replaced, and `details` what the aliases did.
+        """
+        if len(details) < self._detail_count:
+            raise unsuited("writes a number that can't be told from an alias")
+        if details:
+            texts = texts + details[::-1]
         # This runs for every row, and nearly every template writes the texts unchanged, so that is tried first.
         pieces = self._pieces.copy()
-        pieces[1::2] = [texts[number] for number in self._stand_in_numbers]
+        pieces[1::2] = [texts[number] for number in self._numbers]
         if "".join(pieces) != text:
-            pieces[1::2] = self._texts_as_written(text, texts)
+            pieces[1::2] = self._texts_as_written(text, texts, has_aliases=bool(details))
             if "".join(pieces) != text:
                 raise unsuited("treats the text of a message specially, so that the replies can't be found")
 
@@ -51,18 +72,21 @@ class Stencil:
             spans.append((starts[start_frame] + start_offset, starts[end_frame] + end_offset))
         return spans
 
-    def _texts_as_written(self, rendering: str, texts: list[str]) -> list[str]:
+    def _texts_as_written(self, rendering: str, texts: list[str], *, has_aliases: bool) -> list[str]:
         """Return what the real rendering has in the place of each stand-in.
 
-        A template may escape a reply's answer or reasoning, but must lose none of it.
+        A template may escape a reply's answer or reasoning, but must lose none of it. With aliases, only JSON's
+        escaping is taken, since any other difference may be what the template does for one of the details.
         """
         all_written = []
         start = len(self._pieces[0])
         frames_after = range(2, len(self._pieces), 2)
-        for number, frame_index in zip(self._stand_in_numbers, frames_after, strict=True):
+        for number, frame_index in zip(self._numbers, frames_after, strict=True):
             text = texts[number]
             frame = self._pieces[frame_index]
             written = _match_plain_or_json(rendering, start, text, frame)
+            if written is None and has_aliases:
+                raise unsuited("treats a tool or an argument specially")
             if written is None:
                 slot = self._slots[number]
                 rest_of_skeleton = "".join(self._pieces[frame_index:])
