@@ -4,7 +4,7 @@ transformers' own environment is private, can't be given a fixed date, and would
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,19 +13,19 @@ from jinja2.compiler import Frame
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.utils import Namespace, missing
+from jinja2.runtime import Context
+from jinja2.utils import Namespace
 
 from tuning.transform.sandbox.bounded import BoundedSandbox, to_json
 from tuning.transform.sandbox.compiler import MeasuringCompiler
 from tuning.transform.sandbox.sizes import joined
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-# These are safe, and templates use them for every message.
-_COMMON_ATTRIBUTES = {
-    LoopContext: frozenset(("first", "last", "index", "index0")),
-    dict: frozenset(("get", "items", "keys", "values")),
-    str: frozenset(("strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace")),
+_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
+# These methods change nothing, and give no more than they get.
+_OWNER_OF_METHOD = {
+    **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
+    **dict.fromkeys(("strip", "lstrip", "rstrip", "split", "startswith", "endswith"), "str"),
 }
 _IS_SAFE_ATTRIBUTE: dict[tuple[type, str], bool] = {}
 
@@ -51,43 +51,71 @@ class _DictFactory:
 
 
 class _SafeNamespace(Namespace):
-    """A template's `namespace`. It refuses names such as `__html__`, which filters would call outside the sandbox."""
+    """A template's `namespace`. It refuses names such as `__html__`, which filters would call outside the sandbox.
+
+    Its entries are plain attributes, since Jinja's own class runs Python code for each look-up.
+    """
+
+    __getattribute__ = object.__getattribute__
 
     def __init__(self, /, *pairs: Any, **entries: Any) -> None:
-        Namespace.__init__(self)
         for name, value in dict(*pairs, **entries).items():
             self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             raise SecurityError(f"a name in a namespace must not start with an underscore; found {name!r}")
-        Namespace.__setitem__(self, name, value)
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
 
 
 class _Compiler(MeasuringCompiler):
-    """Writes `message.role` and `message["role"]` as a plain look-up in a dict, which needs no call of the sandbox."""
+    """Writes what templates do for every message as plain Python, which needs no call of the sandbox.
+
+    Each shortcut first checks the exact type of its value, and leaves any other to the sandbox.
+    """
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        if isinstance(node.node, nodes.Name) and node.attr not in _DICT_ATTRIBUTES:
-            self._write_lookup(node, node.attr, super().visit_Getattr, frame)
+        """Write `loop.first` or `message.role`."""
+        usual = f"environment.getattr(owner, {node.attr!r})"
+        if node.attr in _LOOP_ATTRIBUTES:
+            self._write_choice(f"owner.{node.attr}", node.node, "is LoopContext", usual, frame)
+        elif node.attr not in _DICT_ATTRIBUTES:
+            self._write_choice(f"owner[{node.attr!r}]", node.node, f"is dict and {node.attr!r} in owner", usual, frame)
         else:
             super().visit_Getattr(node, frame)
 
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
-        if isinstance(node.node, nodes.Name) and isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
-            self._write_lookup(node, node.arg.value, super().visit_Getitem, frame)
+        """Write `message["role"]`."""
+        if isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
+            key = repr(node.arg.value)
+            usual = f"environment.getitem(owner, {key})"
+            self._write_choice(f"owner[{key}]", node.node, f"is dict and {key} in owner", usual, frame)
         else:
             super().visit_Getitem(node, frame)
 
-    def _write_lookup(
-        self, node: nodes.Getattr | nodes.Getitem, key: str, write_usual: Callable[[Any, Frame], None], frame: Frame
-    ) -> None:
-        """Write `(owner[key] if type(owner := NAME) is dict and key in owner else USUAL)`."""
-        self.write(f"(owner[{key!r}] if type(owner := ")
-        self.visit(node.node, frame)
-        self.write(f") is dict and {key!r} in owner else ")
-        write_usual(node, frame)
+    def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
+        """Write `text.strip()` or `message.get("name")`."""
+        method = node.node
+        has_only_positions = not (node.kwargs or node.dyn_args or node.dyn_kwargs or forward_caller)
+        if not (has_only_positions and isinstance(method, nodes.Getattr) and method.attr in _OWNER_OF_METHOD):
+            super().visit_Call(node, frame, forward_caller=forward_caller)
+            return
+        usual = f"environment.method(context, owner, {method.attr!r})"
+        self._write_choice(f"owner.{method.attr}", method.node, f"is {_OWNER_OF_METHOD[method.attr]}", usual, frame)
+        self.write("(")
+        for argument in node.args:
+            self.visit(argument, frame)
+            self.write(", ")
         self.write(")")
+
+    def _write_choice(self, shortcut: str, owner: nodes.Node, condition: str, usual: str, frame: Frame) -> None:
+        """Write `(SHORTCUT if type(owner := OWNER) CONDITION else USUAL)`."""
+        self.write(f"({shortcut} if type(owner := ")
+        self.visit(owner, frame)
+        self.write(f") {condition} else {usual})")
 
 
 class _Sandbox(BoundedSandbox):
@@ -96,19 +124,21 @@ class _Sandbox(BoundedSandbox):
     code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Look up `message.role` or `loop.first` directly. Jinja finds the same, after an exception or many checks."""
+        """Look up `message.role` or `ns.count` directly. Jinja finds the same, after an exception or many checks."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             if attribute in obj:
                 return obj[attribute]
             return self.undefined(obj=obj, name=attribute)
-        if kind in _COMMON_ATTRIBUTES and attribute in _COMMON_ATTRIBUTES[kind]:
-            return getattr(obj, attribute)
-        if kind is _SafeNamespace and not attribute.startswith("_"):
-            value = getattr(obj, attribute, missing)
-            if value is not missing:
-                return value
+        if kind is _SafeNamespace and attribute in obj.__dict__:
+            return obj.__dict__[attribute]
+        if kind is str and attribute == "replace":
+            return obj.replace
         return super().getattr(obj, attribute)
+
+    def method(self, context: Context, obj: Any, name: str) -> Callable[..., Any]:
+        """Return a function that calls a method through the sandbox. The compiled code asks for this."""
+        return partial(self.call, context, self.getattr(obj, name))
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Cache Jinja's answer, which takes many checks and depends only on the type and the name."""

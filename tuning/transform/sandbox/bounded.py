@@ -37,6 +37,9 @@ _MOST_DIGITS_OF_A_PRODUCT = 4300
 _GROWING_FILTERS = ("e", "escape", "forceescape", "map", "pprint", "urlencode", "xmlattr")
 # JSON with an indent or separators up to this width is measured only once it is written.
 _USUAL_JSON_WIDTH = 8
+# With these options `json.dumps` would make a new encoder for each value, which takes a third of its time.
+_USUAL_JSON_OPTIONS: dict[str, Any] = {"ensure_ascii": False, "sort_keys": False}
+_USUAL_ENCODER = json.JSONEncoder(**_USUAL_JSON_OPTIONS)
 _BYTES_PER_WORD = 8
 # These common filters are called directly, with the first argument that Jinja would give them.
 _TAKES_EVAL_CONTEXT = ("join", "replace")
@@ -126,6 +129,8 @@ def to_json(value: object, indent: Any = None, separators: Any = None, **options
     has_usual_separators = separators is None or max(map(len, separators)) <= _USUAL_JSON_WIDTH
     if not (has_usual_indent and has_usual_separators):
         check_size(forecasts.json_layout(value, indent, separators))
+    if indent is None and separators is None and options == _USUAL_JSON_OPTIONS:
+        return checked(_USUAL_ENCODER.encode(value))
     return checked(json.dumps(value, indent=indent, separators=separators, **options))
 
 
