@@ -25,6 +25,7 @@ from tuning.transform.chat.conversation import IMAGE, REASONING_KEYS, Conversati
 
 _STAND_IN = "x7f3a9c1e5b{}x"
 _ANY_STAND_IN = re.compile(_STAND_IN.format(r"(\d+)"))
+_KEYS_WITH_REASONING = ("role", "content", *REASONING_KEYS)
 THINK_TAG = re.compile(r"(</?think>)")
 
 
@@ -157,8 +158,8 @@ def take_apart(conversation: Conversation) -> tuple[Hashable, list[str]]:
 
     Conversations with the same form have the same skeleton, so the form is the key under which their outline is cached.
 
-    This runs for every row. Nearly every message is only a role and a text, and then no skeleton is built: the roles
-    and the whitespace around the texts are the form.
+    This runs for every row. Nearly every message is only a role, a text and maybe reasoning, and then no skeleton is
+    built: the roles and the whitespace around the texts are the form.
     """
     messages = conversation.messages
     variables = repr(conversation.variables) if conversation.variables else None
@@ -172,15 +173,27 @@ def take_apart(conversation: Conversation) -> tuple[Hashable, list[str]]:
     for message in messages:
         text = message["content"]
         stripped = text.strip()
-        if len(message) > 2 or not stripped or "think>" in text or conversation.images:
+        is_plain = len(message) == 2 or _has_only_reasoning(message)
+        if not is_plain or not stripped or "think>" in text or conversation.images:
             skeleton = Skeleton.of(conversation)
             return (repr(skeleton.conversation.messages), variables), skeleton.texts
+        if len(message) > 2:
+            reasoning = message[REASONING_KEYS[0]]
+            texts.append(reasoning.strip())
+            form.append(("reasoning", reasoning.replace(texts[-1], "x", 1)))
         if stripped is text:  # `strip` returns the same object if there is nothing to strip.
             form.append(message["role"])
         else:
             form.append((message["role"], text.replace(stripped, "x", 1)))
         texts.append(stripped)
     return tuple(form), texts
+
+
+def _has_only_reasoning(message: Message) -> bool:
+    """Return whether a message is a reply that has reasoning beside its content, and nothing else."""
+    if tuple(message) != _KEYS_WITH_REASONING or message["role"] != "assistant":
+        return False
+    return bool(message[REASONING_KEYS[0]].strip())
 
 
 def _keeps_system_text(messages: list[Message]) -> bool:

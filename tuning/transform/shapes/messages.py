@@ -19,7 +19,7 @@ from tuning.transform.shapes.regrouping import can_join, join, turns_in
 from tuning.transform.shapes.tools import LeftOver, holds_calls, holds_tools, read_calls, read_tools, split_calls
 from tuning.transform.values import is_text, read_list, read_object, structure_in, take_first
 
-_PLAIN_SPEAKERS = ("user", "assistant", "system", "human", "gpt")
+_PLAIN_SPEAKERS = ("user", "assistant", "system", "tool", "human", "gpt")
 _NO_CALLS = ("", "null", "None", "true", "false")
 
 
@@ -182,11 +182,11 @@ class MessageReader:
 
 
 def _read_plain_message(item: object) -> Message | None:
-    """Read a message that is only a speaker and a text, and return None for any other.
+    """Read a message that is only a speaker, a text and maybe a reply's reasoning. Return None for any other.
 
     Nearly every message is of this kind, and reading those in full would cost more than tokenizing them.
     """
-    if type(item) is not dict or len(item) != 2:
+    if type(item) is not dict:
         return None
     if "role" in item:
         speaker = item["role"]
@@ -194,8 +194,15 @@ def _read_plain_message(item: object) -> Message | None:
     else:
         speaker = item.get("from")
         text = item.get("value")
-    if type(text) is str and speaker in _PLAIN_SPEAKERS:
-        return {"role": ROLE_OF_SPEAKER[speaker], "content": text}
+    if type(text) is not str or speaker not in _PLAIN_SPEAKERS:
+        return None
+    message = {"role": ROLE_OF_SPEAKER[speaker], "content": text}
+    if len(item) == 2:
+        return message
+    if len(item) == 3 and message["role"] == "assistant":
+        for key in REASONING_KEYS:
+            if type(reasoning := item.get(key)) is str and reasoning:
+                return message | dict.fromkeys(REASONING_KEYS, reasoning)
     return None
 
 
