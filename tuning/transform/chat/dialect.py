@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from tuning.errors import TuningError
 from tuning.transform.chat import probes
+from tuning.transform.chat.aliases import has_alias, renumbered
 from tuning.transform.chat.calls import ToolCallAdapter, find_call_adapter
 from tuning.transform.chat.conversation import REASONING_KEYS, Conversation, Message
 from tuning.transform.chat.markup import TAG, common_start, final_tag, first_token, leading_tags, split_markup
@@ -55,7 +56,12 @@ class Dialect:
 
     def prompt_after(self, messages: list[Message]) -> str:
         """Return the generation prompt, from the last stand-in of `messages` to where the model starts to write."""
-        return self._prompts.get(repr(messages), lambda: self._find_prompt_after(messages or [probes.QUESTION]))
+        messages = messages or [probes.QUESTION]
+        # The exchanges of a long trace differ only in the numbers of their stand-ins and aliases.
+        prompt = self._prompts.get(renumbered(repr(messages)), lambda: self._find_prompt_after(messages))
+        if has_alias(prompt):
+            return self._find_prompt_after(messages)
+        return prompt
 
     def _find_prompt_after(self, messages: list[Message]) -> str:
         with_prompt = self._frames(messages, add_generation_prompt=True)[-1]

@@ -10,6 +10,7 @@ example of `stand_ins`, the generation prompt is `<end><bot>` and the closing is
 A template may mark its replies itself, with `{% generation %}` blocks. Then those are used instead.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
@@ -42,6 +43,7 @@ class Outline:
         self._conversation = conversation
         self._slots = slots
         self._dialect = dialect
+        self._replies = conversation.replies
         self._generation_prompts: dict[int, str] = {}
 
         self.rendering = dialect.template.render(conversation)
@@ -50,6 +52,10 @@ class Outline:
         if any(found.number >= len(slots) for found in self.stand_ins):
             raise unsuited("writes a text that can't be told from a message's")
         self._first_occurrences = _first_occurrences(self.stand_ins)
+        self._by_message: list[list[StandInSpan]] = [[] for _ in conversation.messages]
+        """The first occurrence of each stand-in, by the index of its message."""
+        for found in self._first_occurrences:
+            self._by_message[self._message_of(found)].append(found)
 
         shown = {found.number for found in self.stand_ins}
         self.dropped = {slot.message: slot.kind for number, slot in enumerate(slots) if number not in shown}
@@ -80,15 +86,11 @@ class Outline:
 
     def frames_of_reply(self, index: int) -> list[str]:
         """Return the frames before and between the texts of a reply. The first starts after the previous text."""
-        own = self._stand_ins_of(index)
+        own = self._by_message[index]
         if not own:
             return []
         start = max((found.end for found in self.stand_ins if found.end <= own[0].start), default=own[0].start)
         return find_frames(self.rendering[start : own[-1].end])[:-1]
-
-    def _stand_ins_of(self, index: int) -> list[StandInSpan]:
-        """Return the first occurrence of each of a message's stand-ins."""
-        return [found for found in self._first_occurrences if self._message_of(found) == index]
 
     def _message_of(self, found: StandInSpan) -> int:
         """Return the index of the message that a stand-in belongs to."""
@@ -138,11 +140,10 @@ class Outline:
         That is the latest message with a stand-in before the block's end, if it is a reply. Otherwise it is the next
         reply, which may be empty and so have no stand-in.
         """
-        replies = self._conversation.replies
         for start, end in self._dialect.template.marked_spans(self._conversation):
             begun = [self._message_of(found) for found in self._first_occurrences if found.start < end]
             latest = max(begun, default=0)
-            candidates = [reply for reply in replies if reply >= latest]
+            candidates = [reply for reply in self._replies if reply >= latest]
             if candidates:
                 index = candidates[0]
                 self.spans[index].append((start, end))
@@ -157,13 +158,13 @@ class Outline:
 
     def _find_replies(self) -> None:
         """Record the span of each reply, searching only between the texts of the messages before and after it."""
+        ends = [own[-1].end if own else 0 for own in self._by_message]
+        starts = [own[0].start if own else len(self.rendering) for own in self._by_message]
         previous_end = 0
-        for index in self._conversation.replies:
-            earlier_ends = [found.end for found in self._first_occurrences if self._message_of(found) < index]
-            later_starts = [found.start for found in self._first_occurrences if self._message_of(found) > index]
-            lower = max([previous_end, *earlier_ends])
-            upper = min(later_starts, default=len(self.rendering))
-            own = self._stand_ins_of(index)
+        for index in self._replies:
+            lower = max([previous_end, *ends[:index]])
+            upper = min(starts[index + 1 :], default=len(self.rendering))
+            own = self._by_message[index]
             after_results = self._texts_after_results(index, own, upper)
             reply = self._find_reply(index, own[: len(own) - len(after_results)], lower, upper)
             self.spans[index].append((reply.start, reply.end))
@@ -194,8 +195,9 @@ class Outline:
         last_text_end = own[-1].end if own else start
         end, closing = self._find_closing(index, last_text_end, upper)
 
-        for found in self.stand_ins:
-            if start <= found.start < end and self._message_of(found) != index:
+        # Stand-ins are in the order of their starts, and a tuple of only a start sorts before any that has it.
+        for found in self.stand_ins[bisect_left(self.stand_ins, (start,)) : bisect_left(self.stand_ins, (end,))]:
+            if self._message_of(found) != index:
                 raise unsuited(f"repeats another message inside message {index + 1}")
         return _Reply(start, end, closing)
 
@@ -238,7 +240,7 @@ class Outline:
         messages = self._conversation.messages
         if index == 0 or messages[index - 1]["role"] != "tool":
             return []
-        caller = max((reply for reply in self._conversation.replies if reply < index), default=0)
+        caller = max((reply for reply in self._replies if reply < index), default=0)
         return messages[max(caller, opening_length) : index]
 
     def _find_closing(self, index: int, text_end: int, upper: int) -> tuple[int, str]:
@@ -259,7 +261,7 @@ class Outline:
             if position >= 0:
                 return position + len(closing.strip()), closing
 
-        if index + 1 in self._conversation.replies:  # The template joins two replies in a row into one turn.
+        if index + 1 in self._replies:  # The template joins two replies in a row into one turn.
             return text_end, ""
         is_open_call = has_calls and is_last and dialect.leaves_last_call_open
         is_open = dialect.leaves_replies_open and (is_last or not has_calls)

@@ -24,7 +24,7 @@ from typing import Any, Literal, NamedTuple
 from tuning.transform.chat.conversation import IMAGE, REASONING_KEYS, Conversation, Message
 
 _STAND_IN = "x7f3a9c1e5b{}x"
-_ANY_STAND_IN = re.compile(_STAND_IN.format(r"(\d+)"))
+ANY_STAND_IN = re.compile(_STAND_IN.format(r"(\d+)"))
 _KEYS_WITH_REASONING = ("role", "content", *REASONING_KEYS)
 THINK_TAG = re.compile(r"(</?think>)")
 
@@ -55,7 +55,7 @@ class StandInSpan(NamedTuple):
 
 def find_stand_ins(rendering: str) -> list[StandInSpan]:
     """Return every occurrence of a stand-in, from left to right."""
-    return [StandInSpan(match.start(), match.end(), int(match[1])) for match in _ANY_STAND_IN.finditer(rendering)]
+    return [StandInSpan(match.start(), match.end(), int(match[1])) for match in ANY_STAND_IN.finditer(rendering)]
 
 
 def find_frames(rendering: str) -> list[str]:

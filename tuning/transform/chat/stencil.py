@@ -45,9 +45,14 @@ class Stencil:
         self._numbers = [found.number for found in marks]
         self._detail_count = max((alias.number + 1 for alias in aliases), default=0)
         self._slots = slots
-        self._spans = [(_frame_and_offset(edges, start), _frame_and_offset(edges, end)) for start, end in spans]
-        if any(alias.start < edge < alias.end for alias in aliases for span in spans for edge in span):
-            raise unsuited("starts or ends a reply inside an alias")
+        frame_starts = edges[:-1:2]
+        self._spans = [
+            (_frame_and_offset(frame_starts, start), _frame_and_offset(frame_starts, end)) for start, end in spans
+        ]
+        for frame, offset in itertools.chain.from_iterable(self._spans):
+            is_past_frame = offset > len(self._pieces[frame]) and frame + 1 < len(self._pieces)
+            if is_past_frame and self._numbers[frame // 2] < 0:
+                raise unsuited("starts or ends a reply inside an alias")
 
     def spans_in(self, text: str, texts: list[str], details: list[str]) -> list[Span]:
         """Return the spans as positions in `text`, the real rendering.
@@ -99,12 +104,8 @@ class Stencil:
         return all_written
 
 
-def _frame_and_offset(edges: list[int], position: int) -> tuple[int, int]:
-    """Return the index among the pieces of the last frame that starts at or before `position`, and the offset from it.
-
-    `edges` holds the start of each piece, and then the end of the last one.
-    """
-    frame_starts = edges[:-1:2]
+def _frame_and_offset(frame_starts: list[int], position: int) -> tuple[int, int]:
+    """Return the index among the pieces of the last frame that starts by `position`, and the offset from it."""
     frame = bisect.bisect_right(frame_starts, position) - 1
     return 2 * frame, position - frame_starts[frame]
 
