@@ -88,6 +88,19 @@ def stock_templates():
     return {path.stem: path.read_text() for path in sorted(folder.glob("*.jinja"))}
 
 
+@functools.cache
+def sentencepiece_model():
+    """The `vocab` and `merges` for a LlamaTokenizer or a GemmaTokenizer. Some of its tokens span several words."""
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=900, special_tokens=reserved, show_progress=False)
+    lines = [text for row in sums(40) for text in row.values()] + ["one of the   words <a>\nb"] * 9
+    backend.train_from_iterator(lines, trainer)
+    model = json.loads(backend.to_str())["model"]
+    return {"vocab": model["vocab"], "merges": [tuple(pair) for pair in model["merges"]]}
+
+
 def launch(launcher, ranks, *words):
     command = [sys.executable, ROOT / "tests" / "launch.py", launcher, ranks, *words]
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, timeout=300)

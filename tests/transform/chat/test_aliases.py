@@ -110,6 +110,12 @@ def test_a_tool_that_changes_the_generation_prompt_is_noticed():
     assert trained_texts(used, chat("Hi", "Yes"), [tool("rare")]) == ["Yes<end>"]
 
 
+def test_a_generation_prompt_that_follows_an_id_is_found_for_each_exchange():
+    source = TEMPLATE.replace("<end>\n", "{{ m.tool_call_id }}<end>\n")
+    messages = [*exchange("f", {}, "first"), *exchange("f", {}, "second")]
+    assert trained_texts(masker(source), messages, [tool("f")]) == ["<call>f{}<end>", "Done<end>"] * 2
+
+
 def test_an_argument_that_the_template_drops_by_its_name_is_noticed():
     shown = "{% for k, v in call.function.arguments.items() if k != 'secret' %} {{ k }}={{ v }}{% endfor %}"
     used = masker(TEMPLATE.replace("{{ call.function.arguments | tojson }}", shown))

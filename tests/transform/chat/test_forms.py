@@ -3,7 +3,7 @@
 import datetime
 import random
 
-from tuning.transform.chat.conversation import Conversation
+from tuning.transform.chat.conversation import REASONING_KEYS, Conversation
 from tuning.transform.chat.masking import Masker
 from tuning.transform.chat.stand_ins import Skeleton, take_apart
 from tuning.transform.chat.template import ChatTemplate
@@ -25,6 +25,22 @@ def test_conversations_of_one_form_have_one_skeleton():
     skeletons = {}
     for conversation in conversations(2000):
         (form, texts), skeleton = take_apart(conversation), Skeleton.of(conversation)
+        assert texts == skeleton.texts
+        assert skeletons.setdefault(form, skeleton.conversation) == skeleton.conversation
+    assert len(skeletons) < 1000
+
+
+def test_replies_with_reasoning_share_a_form_only_if_they_share_a_skeleton():
+    rng, skeletons = random.Random(0), {}
+    for _ in range(2000):
+        messages = []
+        for _ in range(rng.randint(1, 2)):
+            reasoning = dict.fromkeys(REASONING_KEYS, rng.choice(TEXTS)) if rng.random() < 0.7 else {}
+            messages += [
+                {"role": "user", "content": "a"},
+                {"role": "assistant", "content": rng.choice(TEXTS)} | reasoning,
+            ]
+        (form, texts), skeleton = take_apart(Conversation(messages)), Skeleton.of(Conversation(messages))
         assert texts == skeleton.texts
         assert skeletons.setdefault(form, skeleton.conversation) == skeleton.conversation
     assert len(skeletons) < 1000
