@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import io
 import itertools
@@ -8,8 +9,10 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 from PIL import Image
+from tokenizers import Tokenizer, models, normalizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM
 from trl import SFTConfig
 
@@ -176,3 +179,8 @@ def saved_model(folder, tokenizer):
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def ledger(output_dir):
+    """A run's ledger, read as any folder of Parquet files is."""
+    return pq.read_table(Path(output_dir, "ledger")).to_pylist()

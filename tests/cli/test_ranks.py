@@ -1,5 +1,6 @@
 """Real launchers, with gloo ranks on loopback."""
 
+import itertools
 import json
 import runpy
 import shutil
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, launch, run_tuning, write
+from tests.support import ROOT, launch, ledger, run_tuning, write, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +63,10 @@ def test_two_ranks_killed_and_resumed_on_one_see_the_examples_of_a_run_that_neve
     assert steps("out") == steps("whole")
     assert logged("out") == pytest.approx(logged("whole"), rel=1e-4)
     assert len(logged("out")) == 12 * 5 + 3 * 3
+    assert ledger("out") == [pytest.approx(row, rel=1e-4) for row in ledger("whole")]
+    assert [str(999 + row["line"] + 1000 * (row["dataset"] == "b")) for row in ledger("out")] == list(
+        itertools.chain(*steps("out"))
+    )
 
 
 def test_the_plain_loop_is_saved_on_two_ranks_and_goes_on_on_three_and_on_one(steady_model, mix, monkeypatch, capsys):
@@ -123,3 +128,32 @@ def test_on_two_ranks_a_plugin_resumes_each_and_metrics_see_each_example_once(sh
         "loader_state_0.pt",
         "loader_state_1.pt",
     ]
+
+
+def test_rows_are_edited_in_the_middle_of_a_pass_and_it_goes_on_on_another_number_of_ranks(steady_model, tuning):
+    def write_rows(rows):
+        write_jsonl("a.jsonl", [{"input_ids": [row] * (2 + row % 7)} for row in rows])
+        return rows
+
+    def rows_of(entries, rows):
+        return [rows[entry["line"] - 1] for entry in entries]
+
+    config = {"dataprocessor": {"packing": True, "max_seq_length": 12}}
+    config["datasets"] = [{"data_paths": "a.jsonl", "split": {"train": 0.8, "validation": 0.2}}]
+    words = ["train", "--config", write("a.json", json.dumps(config)), "--model", steady_model, "--output-dir", "out"]
+    words += ["--per-device-train-batch-size", 1, "--num-train-epochs", 1, "--resume-from-checkpoint", "auto"]
+    old = write_rows(list(range(1000, 1060)))
+    assert tuning(*words, "--output-dir", "whole")[0] == 0
+    old_training = set(rows_of(ledger("whole"), old))
+    assert launch("torchrun", 2, "-m", "tuning", *words, "--max-steps", 4).returncode == 0
+    before = rows_of(ledger("out"), old)
+
+    new = write_rows([row + 100 * (row % 9 == 0) for row in reversed(old) if row % 10] + list(range(2000, 2010)))
+    shutil.rmtree(".cache")
+    status, _, errors = tuning(*words)
+    assert (status, "Loading weights" in errors, "on_changed_data: continue" in errors) == (1, False, True)
+    assert tuning(*words, "--on-changed-data", "continue")[0] == 0
+    after = rows_of([entry for entry in ledger("out") if entry["step"] > 4], new)
+    assert len(set(before + after)) == len(before + after)
+    assert set(after) & set(old) == (old_training & set(new)) - set(before)
+    assert len(set(after) - set(old)) >= 10

@@ -10,7 +10,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoConfig, AutoModelForCausalLM, LlavaForConditionalGeneration
 
-from tests.support import ROOT, illustrated, launch, numbered, sums, write, write_jsonl
+from tests.support import ROOT, illustrated, launch, ledger, numbered, sums, write, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -131,7 +131,7 @@ def test_sigterm_to_one_rank_stops_both_and_the_same_command_finishes_the_same_r
     assert "stopped by SIGTERM after step 3 of 5" in seen["stopped"][0]["printed"]
     assert "Saved" not in seen["stopped"][0]["printed"]
     assert "packed documents" not in seen["stopped"][0]["printed"]
-    assert {path.name for path in Path("out").iterdir()} - {"README.md"} == {"checkpoint-3", "run.yaml"}
+    assert {path.name for path in Path("out").iterdir()} - {"README.md"} == {"checkpoint-3", "ledger", "run.yaml"}
     shutil.copytree("out", "copy")
 
     seen |= launch_runs(run("resumed", *words, output_dir="out"), *other_runs(FLAGS[name]))[1]
@@ -140,6 +140,7 @@ def test_sigterm_to_one_rank_stops_both_and_the_same_command_finishes_the_same_r
     assert sorted(row for rows in steps.values() for row in rows) == ROWS
     assert steps == rows_by_step(seen["whole"])
     assert losses("out") == losses("whole")
+    assert ledger("out") == ledger("whole")
     assert len(losses("out")) == 5 + 3 * 3
     assert torch.equal(weights("out"), weights("whole"))
     assert 0 < (weights("out") - weights(steady_model)).abs().max() < 0.1
@@ -147,6 +148,7 @@ def test_sigterm_to_one_rank_stops_both_and_the_same_command_finishes_the_same_r
 
     # One plain process with the same global batch trains the same, and may or may not take that checkpoint.
     assert tuning(*run("plain", *packed, "--per-device-train-batch-size", 2)["words"])[0] == 0
+    assert ledger("plain") == [pytest.approx(row, rel=1e-4) for row in ledger("whole")]
     assert losses("plain") == pytest.approx(losses("whole"), rel=1e-4)
     status, _, errors = tuning(*run("copy", *packed)["words"])
     expected = {

@@ -32,7 +32,11 @@ def test_a_trainer_goes_on_from_its_state_and_the_sums_in_it(expected):
     trainer(given, "out").train()  # For the weights, which are transformers' to keep.
     shutil.copy("trainer_state.json", "out/checkpoint-3")
     (resumed := trainer(given, "resumed")).train("out/checkpoint-3")
-    assert history(resumed) == [pytest.approx(entry, rel=1e-3) for entry in expected["log"]]
+    # The ledger adds keys that the release's log lacks.
+    without_ledger = [
+        {k: v for k, v in one.items() if not k.startswith(("loss/", "trained_"))} for one in history(resumed)
+    ]
+    assert without_ledger == [pytest.approx(entry, rel=1e-3) for entry in expected["log"]]
 
 
 def test_each_export_gives_the_examples_that_its_config_did(expected):

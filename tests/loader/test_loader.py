@@ -133,7 +133,7 @@ def test_a_state_of_other_data_is_refused(processor, count, settings, message):
 
 @pytest.mark.parametrize(
     ("state", "message"),
-    [({}, "expected what"), ({"cursor": "{"}, "expected what"), ({"cursor": '{"version": 2}'}, "Upgrade tuning")],
+    [({}, "expected what"), ({"cursor": "{"}, "expected what"), ({"cursor": '{"version": 3}'}, "Upgrade tuning")],
 )
 def test_a_state_that_is_no_cursor_of_ours_is_refused(processor, state, message):
     with pytest.raises(TuningError, match=message):

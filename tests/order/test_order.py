@@ -139,10 +139,10 @@ def test_any_position_goes_on_as_if_never_stopped_and_knows_what_is_left(seed):
             assert plain(mix.draws(position.copy(), 3)) == whole[done:]
             assert mix.draw_count_at_epoch(3, position) == len(whole)
             assert mix.draw_count_at_epoch(1.5, position) == max(done, len(runs[0]) + -(-len(runs[1]) // 2))
-        progress.append(mix.policy.progress(position))
+        progress.append(mix.progress(position))
         mix.draw(position)
     assert progress == sorted(progress)
-    assert (progress[0], progress[len(runs[0])], mix.policy.progress(position)) == (0, 1, 3)
+    assert (progress[0], progress[len(runs[0])], mix.progress(position)) == (0, 1, 3)
 
 
 def test_a_resume_builds_only_the_window_that_it_stands_in():

@@ -295,11 +295,13 @@ def test_the_log_has_the_tokens_and_passes_of_each_dataset(train, processor, str
     files = [write_jsonl(f"{n}.jsonl", [{"input_ids": [row] * n} for row in range(n)]) for n in (4, 10)]
     data = processor(*({"data_paths": [path], "sampling": 1} for path in files), streaming=streaming)
     last = history(train(data, config(max_steps=3, gradient_accumulation_steps=2)))[-1]
-    assert {key: value for key, value in last.items() if "/" in key} == {
+    assert {key: value for key, value in last.items() if "/" in key and "loss" not in key} == {
         "tokens/4": 24,
         "tokens/10": 60,
         "passes/4": 1.5,
         "passes/10": 0.6,
+        "trained_tokens/4": 18,
+        "trained_tokens/10": 54,
     }
     assert last["num_tokens"] == 84
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tuning.arrays import Ints, offsets_of
-from tuning.sources.places import Places
+from tuning.sources.places import CompactPlaces
 from tuning.transform.document import Images
 from tuning.transform.examples import Example, Examples, Origin, columns_of
 from tuning.transform.images.files import ImageFile
@@ -61,7 +61,7 @@ class ExampleTable:
         self._images = batch[_IMAGE_FILES] if _IMAGE_FILES in batch.schema.names else None
         self._whole_rows = batch[_WHOLE_ROW] if _WHOLE_ROW in batch.schema.names else None
 
-    def example(self, number: int, places: Places) -> Example[Tokens]:
+    def example(self, number: int, places: CompactPlaces) -> Example[Tokens]:
         """The example with this number. `places` are those of the chunk's rows."""
         sequences = {name: tokens[number] for name, tokens in self.sequences.items()}
         values = {name: column[number].as_py() for name, column in self.values.items()}

@@ -17,7 +17,7 @@ from tuning.cache.columns import ExampleTable
 from tuning.cache.errands import Executor
 from tuning.cache.folder import read_batch
 from tuning.errors import file_errors
-from tuning.sources.places import Place, Places
+from tuning.sources.places import CompactPlaces, LineCounter, Place
 from tuning.transform.examples import Example, Origin
 from tuning.transform.index import join_indexes
 from tuning.transform.tasks import Task
@@ -45,7 +45,7 @@ class _File:
 
     address: FileAddress
     checksum: str
-    places: Places
+    places: CompactPlaces
     rebuild: Callable[[], None] | None
     held: ExampleTable | None
     is_checked: bool
@@ -67,6 +67,7 @@ class ExampleStore:
         """The number of each file's first example, and then the number of all."""
         self._offset_array = np.array(self._offsets)
         self._owner = uuid.uuid4().hex
+        self._lines = LineCounter()
 
     def extend(self, chunks: Iterable[CachedChunk]) -> None:
         """Add the examples of these chunks after those that the store has."""
@@ -76,7 +77,8 @@ class ExampleStore:
             self._offsets.append(self._offsets[-1] + len(chunk.index))
             address = FileAddress(str(chunk.path), self._owner)
             held = None if chunk.batch is None else ExampleTable(chunk.batch, self._task)
-            self._files.append(_File(address, chunk.checksum, chunk.places, chunk.rebuild, held, held is not None))
+            places = self._lines.settled(chunk.places)
+            self._files.append(_File(address, chunk.checksum, places, chunk.rebuild, held, held is not None))
         self.index = join_indexes(indexes)
         self._offset_array = np.array(self._offsets)
 
@@ -94,7 +96,7 @@ class ExampleStore:
     def places(self, numbers: Ints) -> list[Place]:
         """The file and line of each of these examples' rows."""
         found = {}
-        for number in sorted(numbers.tolist()):  # In this order no chunk's places have to be listed twice.
+        for number in sorted(numbers.tolist()):  # In this order no file has to be mapped twice.
             file = self._file_of(number)
             row = self._table(file).rows.item(number - self._offsets[file])
             found[number] = Origin(self._files[file].places, row).place()

@@ -10,6 +10,7 @@ from tuning.catalog.adjusting import adjusted
 from tuning.catalog.dataset import Dataset
 from tuning.catalog.manifest import Inheritance, find_exports, with_row_exports_opened
 from tuning.catalog.opening import open_datasets
+from tuning.catalog.split import Cuts
 from tuning.errors import TuningError
 from tuning.log import log
 from tuning.spec.config import DataConfig
@@ -78,19 +79,25 @@ class Catalog:
             if self.max_seq_length > self.tokenizer.model_max_length:
                 log.warning(f"max_seq_length is above the tokenizer's limit of {self.tokenizer.model_max_length}")
             self._datasets = open_datasets(
-                self.config, self.settings, self._recipes, self._exports, self.cache, self.workforce
+                self.config, self.settings, self._recipes, self._exports, self.cache, self.workforce, cuts={}
             )
         return self._datasets
 
-    def datasets_deduplicated_against(self, resting: list[str]) -> list[Dataset]:
-        """The other datasets, as `deduplicate` left them while those named in `resting` still had a weight."""
+    def datasets_of_run(self, resting: list[str], cuts: dict[str, Cuts]) -> list[Dataset]:
+        """The datasets as a run that is resumed has them.
+
+        They are split at the run's `cuts`, and `deduplicate` works as if those named in `resting` still had a weight.
+        """
         configs = [
             dataset.model_copy(update={"sampling": None}) if dataset.name in resting else dataset
             for dataset in self.config.datasets
         ]
         config = self.config.model_copy(update={"datasets": configs})
-        datasets = open_datasets(config, self.settings, self._recipes, self._exports, self.cache, self.workforce)
-        return [dataset for dataset in datasets if dataset.config.name not in resting]
+        return open_datasets(config, self.settings, self._recipes, self._exports, self.cache, self.workforce, cuts)
+
+    def recipe_of(self, index: int) -> Recipe:
+        """The recipe of the config's dataset at `index`, as it is before any file is looked at."""
+        return self._recipes[index]
 
     def keeping_rows(self) -> "Catalog":
         """The same data, opened anew so that each example comes with its whole row."""

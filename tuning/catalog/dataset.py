@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from tuning.cache.store import ExampleStore
+from tuning.catalog.split import Cuts
 from tuning.catalog.tally import Tally
 from tuning.catalog.windows import Windows
 from tuning.sources.dataset import Source
@@ -35,6 +37,11 @@ class Member:
     windows: Windows
     as_cut_in_0_1: "Callable[[], Member] | None" = None
     """For a stream from the Hub, this gives the member in whose parts and windows the cursors of release 0.1 count."""
+    store: ExampleStore | None = None
+    """All of the dataset's examples, before the split and the cleaning. A stream never has them."""
+    cuts: Cuts | None = None
+    has_origins: bool = True
+    """Whether the places of its examples are those of their rows. An export's aren't."""
 
 
 class Dataset(Protocol):

@@ -65,7 +65,8 @@ class ExportedDataset:
     def _member(self, name: str, selection: Selection, split: str, epoch_sizes: list[int], seed: int | None) -> Member:
         windows = _EpochWindows(name, selection, self.shards.unit_of(split), epoch_sizes, seed)
         digests = selection_digests(selection, self.export.manifest.epochs)
-        return Member(self.config.model_copy(update={"name": name}), digests, windows)
+        config = self.config.model_copy(update={"name": name})
+        return Member(config, digests, windows, store=selection.store, has_origins=False)
 
     def _by_dataset(self, selection: Selection) -> dict[str, Selection]:
         name_of_group = {

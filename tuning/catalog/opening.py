@@ -1,5 +1,6 @@
 """Open a config's datasets: find their files, and then prepare them or start their streams."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from tuning.catalog.manifest import Export
 from tuning.catalog.prepared import PreparedDataset, read_and_split, select_all
 from tuning.catalog.repeats import counted_repeats, foreseen_repeats
 from tuning.catalog.selection import Selector
+from tuning.catalog.split import Cuts
 from tuning.catalog.streamed import StreamedDataset
 from tuning.errors import located
 from tuning.findings import Announcer, Finding, announce
@@ -32,8 +34,9 @@ def open_datasets(
     exports: dict[str, Export],
     cache: Cache,
     workforce: Workforce,
+    cuts: Mapping[str, Cuts],
 ) -> list[Dataset]:
-    """The datasets that train or validate. `recipes` is in the config's order, and `exports` is by name."""
+    """The datasets that train or validate. `recipes` is in the config's order. `exports` and `cuts` are by name."""
     # All files are found first, so that a wrong path in the last dataset needn't wait for the first to be tokenized.
     found = _find_all(config, settings, recipes, exports, cache)
     repeats = Announcer()
@@ -61,7 +64,7 @@ def open_datasets(
     with workforce.kept():
         split = []
         for one, writer in zip(found, writers, strict=True):
-            split.append(read_and_split(one, writer, cache, settings.seed))
+            split.append(read_and_split(one, writer, cache, settings.seed, cuts.get(one.config.name)))
             announce_layout(split[-1].tally)
 
     prepared = select_all(split, selector, settings)

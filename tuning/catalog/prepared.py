@@ -1,7 +1,7 @@
 """A dataset that is tokenized whole before training, so that each of its passes is a single window."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -15,7 +15,7 @@ from tuning.cache.store import ExampleStore
 from tuning.cache.writer import ChunkWriter
 from tuning.catalog.dataset import TRAIN, VALIDATION, FoundDataset, Member
 from tuning.catalog.selection import Selection, Selector
-from tuning.catalog.split import empty_side, exact_split
+from tuning.catalog.split import Cuts, cuts_of, empty_side, exact_split, split_at
 from tuning.catalog.summaries import nothing_left
 from tuning.catalog.tally import Tally
 from tuning.catalog.windows import Address, Window
@@ -36,6 +36,7 @@ class SplitDataset:
     store: ExampleStore
     train: Ints
     validation: Ints
+    cuts: Cuts | None
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,18 @@ class PreparedDataset:
     selections: dict[str, Selection]
     """The examples of each side of the split."""
     sampling_unit: str
+    cuts: Cuts | None
+    """Where it was split, if that was by hashes."""
 
     def has(self, split: str) -> bool:
         return len(self.selections[split].numbers) > 0
 
     def members(self, split: str) -> list[Member]:
-        return [whole_member(self.config, self.selections[split], self.unit_of(split))]
+        return [replace(whole_member(self.config, self.selections[split], self.unit_of(split)), cuts=self.cuts)]
 
     def unit_of(self, split: str) -> str:
         """What an example's cost counts. Where no weights apply, each row costs the same."""
-        return self.sampling_unit if split == TRAIN and self.config.sampling else "rows"
+        return self.sampling_unit if split == TRAIN and self.config.is_weighted else "rows"
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class SingleWindow:
 
 def whole_member(config: DataSetConfig, selection: Selection, unit: str) -> Member:
     """The member of a mix that has exactly these examples in every pass."""
-    return Member(config, selection_digests(selection), SingleWindow(selection, unit))
+    return Member(config, selection_digests(selection), SingleWindow(selection, unit), store=selection.store)
 
 
 def selection_digests(selection: Selection, epoch_sizes: list[int] | None = None) -> dict[str, str]:
@@ -89,8 +92,10 @@ def selection_digests(selection: Selection, epoch_sizes: list[int] | None = None
     return {"examples": xxhash.xxh3_64_hexdigest(f"{index_digest(selection.index)} {epoch_sizes}".encode())}
 
 
-def read_and_split(found: FoundDataset, writer: ChunkWriter, cache: Cache, seed: int) -> SplitDataset:
-    """Put all of a dataset's chunks into the cache, and split their examples."""
+def read_and_split(
+    found: FoundDataset, writer: ChunkWriter, cache: Cache, seed: int, cuts: Cuts | None
+) -> SplitDataset:
+    """Put all of a dataset's chunks into the cache, and split their examples. A resume may have kept `cuts`."""
 
     def read() -> tuple[Tally, ExampleStore, int]:
         tally = Tally(found.config, found.recipe)
@@ -106,10 +111,10 @@ def read_and_split(found: FoundDataset, writer: ChunkWriter, cache: Cache, seed:
     if found.validation_source and main_count == len(store):
         raise nothing_left(tally, is_validation=True)
     with located(f"dataset {found.config.name!r}"):
-        train, held_out = _split(found.config, store.index[:main_count], seed)
+        train, held_out, cuts = _split(found.config, store.index[:main_count], seed, cuts)
     if not found.config.trains:
         train = train[:0]
-    return SplitDataset(tally, store, train, np.append(held_out, np.arange(main_count, len(store))))
+    return SplitDataset(tally, store, train, np.append(held_out, np.arange(main_count, len(store))), cuts)
 
 
 def select_all(datasets: list[SplitDataset], selector: Selector, settings: ProcessorConfig) -> list[PreparedDataset]:
@@ -122,7 +127,7 @@ def select_all(datasets: list[SplitDataset], selector: Selector, settings: Proce
         tally.add_validation(validation)
         tally.add_training(training)
         selections = {TRAIN: training, VALIDATION: validation}
-        prepared.append(PreparedDataset(config, tally, selections, settings.sampling_unit))
+        prepared.append(PreparedDataset(config, tally, selections, settings.sampling_unit, dataset.cuts))
     if any(dataset.has(VALIDATION) for dataset in prepared):
         _count_leaks(prepared)
     return prepared
@@ -138,20 +143,25 @@ def _write_with_progress(source: Source, writer: ChunkWriter, cache: Cache) -> I
             progress.advance(bar, chunk.size)
 
 
-def _split(config: DataSetConfig, index: Index, seed: int) -> tuple[Ints, Ints]:
-    """The numbers of the training examples and of the held-out ones. A split that can't be met is an error."""
+def _split(config: DataSetConfig, index: Index, seed: int, cuts: Cuts | None) -> tuple[Ints, Ints, Cuts | None]:
+    """The numbers of the training and the held-out examples, and the cuts. A split that can't be met is an error."""
     split = config.split
     if not split:
-        return np.arange(len(index)), np.arange(0)
-    train, held_out = exact_split(index["group"], index["rows"], split, config.split_seed(seed))
-    rows = int(index["rows"].sum())
-    if len(train) and sum(split.sizes(rows)) > rows + 0.5:
-        raise TuningError(f"the split asks for more rows than {_sizes(index)}. Lower its counts.")
+        return np.arange(len(index)), np.arange(0), None
+    groups, seed = index["group"], config.split_seed(seed)
+    if cuts:
+        train, held_out = split_at(groups, cuts, seed)
+    else:
+        train, held_out = exact_split(groups, index["rows"], split, seed)
+        cuts = cuts_of(groups, train, held_out, seed) if split.shuffle else None
+        rows = int(index["rows"].sum())
+        if len(train) and sum(split.sizes(rows)) > rows + 0.5:
+            raise TuningError(f"the split asks for more rows than {_sizes(index)}. Lower its counts.")
     if split.validation and not len(held_out):
         raise empty_side("validation", _sizes(index))
     if config.trains and not len(train):
         raise empty_side("training", _sizes(index))
-    return train, held_out
+    return train, held_out, cuts
 
 
 def _sizes(index: Index) -> str:

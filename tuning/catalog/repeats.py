@@ -17,7 +17,7 @@ def check_passes(config: DataSetConfig, passes: float) -> Iterator[Finding]:
     if round(passes, 6) <= MANY_PASSES:
         return
     message = f"the mix repeats it about {passes:,.0f} times an epoch, so the model may learn it by heart"
-    if config.sampling:
+    if config.is_weighted:
         remedy = "Lower its `sampling`, or set `sampling_stopping_strategy: first_exhausted`"
     else:
         remedy = "Lower its `repeat`"
@@ -31,7 +31,7 @@ def passes_per_epoch(weights: list[float], sizes: list[float], settings: Process
     dataset or, with `first_exhausted`, of the fastest.
     """
     rates = [weight / size for weight, size in zip(weights, sizes, strict=True)]
-    deciding = min(rates) if settings.sampling_stopping_strategy == "all_exhausted" else max(rates)
+    deciding = min(filter(None, rates)) if settings.sampling_stopping_strategy == "all_exhausted" else max(rates)
     return [rate / deciding for rate in rates]
 
 

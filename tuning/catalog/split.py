@@ -18,6 +18,28 @@ from tuning.errors import TuningError
 from tuning.shuffle import scramble
 from tuning.spec.split import Split
 
+Cuts = tuple[int, int]
+"""The seeded hashes at which training begins and ends. Groups below the first are held out."""
+_BEYOND_ALL_HASHES = 1 << 64
+
+
+def cuts_of(groups: Ints, train: Ints, held_out: Ints, seed: int) -> Cuts:
+    """The cuts that `exact_split` made when it shuffled. Each is the hash of the first group behind it."""
+    hashes = scramble(groups, "split", seed)
+    is_behind = np.ones(len(groups), bool)
+    cuts = []
+    for side in (held_out, train):
+        is_behind[side] = False
+        cuts.append(int(hashes[is_behind].min()) if is_behind.any() else _BEYOND_ALL_HASHES)
+    return cuts[0] if len(held_out) else 0, cuts[1]
+
+
+def split_at(groups: Ints, cuts: Cuts, seed: int) -> tuple[Ints, Ints]:
+    """Split at the cuts of an earlier version of the data, so that no group that it had changes sides."""
+    hashes = scramble(groups, "split", seed)
+    start, end = cuts
+    return np.flatnonzero((start <= hashes) & (hashes < end)), np.flatnonzero(hashes < start)
+
 
 def exact_split(groups: Ints, rows: Ints, split: Split, seed: int) -> tuple[Ints, Ints]:
     """The numbers of the training examples and of the held-out ones. `rows` is 1 at each row's first example.

@@ -74,7 +74,7 @@ class StreamWindows:
         self._selector = selector
         self._on_use = on_use
         self._max_rows = source.dataset.max_rows
-        self._unit = settings.sampling_unit if source.dataset.sampling else None
+        self._unit = settings.sampling_unit if source.dataset.is_weighted else None
         self._reader = StreamReader(source.parts, settings.seed if settings.shuffle else None)
         self._ahead = Ahead(self._read)
 

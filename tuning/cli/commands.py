@@ -8,15 +8,13 @@ import typer
 from typer import Argument, Option
 
 from tuning.cli.flags import DataFlags, Model, Tokenizer, set_log_level, with_data_flags
+from tuning.cli.inspect import inspect_data, inspect_run
 from tuning.cli.loading import model_to_use, opened_without_model
 from tuning.errors import TuningError, file_errors, printable
 from tuning.experimental import check_type
 from tuning.files import as_path
 from tuning.log import SPEAKS, log
 from tuning.spec.config import PRESETS, DataConfig, preset_text
-
-# SFTConfig's default batch size, on one device.
-_USUAL_BATCH_SIZE = 8
 
 app = typer.Typer(
     help="Turn a data config, a preset or one path into training batches for a language model.",
@@ -83,43 +81,22 @@ def inspect(
     batch_size: Annotated[
         int | None, Option(min=1, help="Per device, times ranks, times accumulation. By default the config's, or 8.")
     ] = None,
+    run: Annotated[str | None, Option(help="The output folder of a run, whose ledger is shown.")] = None,
     step: Annotated[int | None, Option(min=1, help="Show the examples of this training step.")] = None,
     examples: Annotated[int, Option(min=0, help="Otherwise, how many to show of each dataset.")] = 1,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[str | None, Option(help="Write it to this file as a page, too.")] = None,
 ) -> None:
-    """Show what training would see. That is the plan, examples with their masks, and warnings. Loads no weights."""
-    shows_examples = bool(html) or not as_json
-    if step and not shows_examples:
-        raise TuningError("--json holds no examples, so --step has no effect on it. Leave one out.")
-    with opened_without_model(flags.config(), model, tokenizer) as data:
-        report = data.report()
-    from tuning.report.examples import examples_of_step, first_examples
-    from tuning.report.page import write_page
-    from tuning.report.plan import with_steps
-    from tuning.report.terminal import print_report
+    """Show what training would see: the plan, examples with their masks, and warnings. Loads no weights.
 
-    pipeline = data.pipeline
-    step_size = batch_size or _step_size(data.config)
-    if step:
-        shown = examples_of_step(pipeline, step, step_size)
+    With --run, show what a run has trained instead: the loss by dataset, the steps that spiked, and the hardest rows.
+    """
+    if run:
+        inspect_run(as_path(run), flags, model, tokenizer, step=step, as_json=as_json, html=html)
     else:
-        shown = first_examples(pipeline, examples if shows_examples else 0)
-    if html:
-        write_page(as_path(html), with_steps(report, step_size), shown)
-    if as_json:  # The JSON counts steps only for a batch size that was given.
-        print(json.dumps(with_steps(report, batch_size), indent=2))
-    else:
-        print_report(with_steps(report, step_size), shown)
-
-
-def _step_size(config: DataConfig) -> int:
-    """Return the number of examples in a step of the config's run, on one device."""
-    batch_size = config.training.get("per_device_train_batch_size") or _USUAL_BATCH_SIZE
-    accumulation = config.training.get("gradient_accumulation_steps") or 1
-    if not all(isinstance(number, int) and number > 0 for number in (batch_size, accumulation)):
-        raise TuningError(f"{config.origin.place(['training'])}: the batch size must be a whole number above 0.")
-    return int(batch_size * accumulation)
+        inspect_data(
+            flags, model, tokenizer, batch_size=batch_size, step=step, examples=examples, as_json=as_json, html=html
+        )
 
 
 def _print_trl_help(is_asked: bool) -> None:

@@ -70,6 +70,7 @@ class DataFlags:
     eos_token: Annotated[str | None, Option(help="Ends plain text and string completions.")] = None
     add_special_tokens: Annotated[list[str] | None, Option(help="Tokens to add to the tokenizer.")] = None
     on_bad_row: Annotated[str | None, Option(help="error or skip.")] = None
+    on_changed_data: Annotated[str | None, Option(help="At a resume: error, continue or restart.")] = None
     on_long_row: Annotated[str | None, Option(help="truncate, whole_turns, split, drop or error.")] = None
     dataset_text_field: Annotated[str | None, Option(help="Train this column as plain text.")] = None
     dataset_conversation_field: Annotated[str | None, Option(help="The column that holds the messages.")] = None
@@ -81,6 +82,10 @@ class DataFlags:
     cache_dir: Annotated[str | None, Option(help="Where tokenized chunks are kept.")] = None
     num_proc: Annotated[int | None, Option("--num-proc", "--dataset-num-proc", help="Processes that tokenize.")] = None
     executor: Annotated[str | None, Option(help="Where they run: local or ray.")] = None
+
+    @property
+    def names_data(self) -> bool:
+        return bool(self.data_config or self.data_config_name or self.data_path)
 
     def config(self) -> DataConfig:
         """Return the config that the flags name, with their overrides. Also set the log level and load plug-ins."""

@@ -44,7 +44,7 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any], plugins:
         has_validation = "validation" in data.pipeline.splits
         if checkpoint and not given.get("ignore_data_skip"):
             with located(checkpoint.folder):
-                check_resume(data, checkpoint.entry)
+                check_resume(data, checkpoint)
 
     args = make_sft_config(given, has_validation=has_validation)
     args.model_init_kwargs = loading_options

@@ -2,12 +2,16 @@
 
 import json
 
+import xxhash
+
 from tuning.catalog.catalog import Catalog
 from tuning.catalog.dataset import TRAIN, Member
+from tuning.errors import TuningError
 from tuning.order.draws import Arrangement, DatasetDraws
 from tuning.order.fingerprint import DatasetFingerprint, Fingerprint
 from tuning.order.mix import Mix
 from tuning.order.policies import ByPasses, ByWeights, MixPolicy
+from tuning.spec.settings import ProcessorConfig
 
 
 def make_mix(catalog: Catalog, split: str, members: list[Member]) -> Mix:
@@ -22,11 +26,24 @@ def make_mix(catalog: Catalog, split: str, members: list[Member]) -> Mix:
     policy: MixPolicy
     if split != TRAIN:
         policy = ByPasses([1] * len(members), pass_costs, in_turn=True)
-    elif weights := [member.config.sampling for member in members if member.config.sampling]:
-        policy = ByWeights(weights, first_exhausted=settings.sampling_stopping_strategy == "first_exhausted")
+    elif any(member.config.is_weighted for member in members):
+        policy = _by_weights(settings, members)
     else:
         policy = ByPasses([member.config.repeat or 1 for member in members], pass_costs, in_turn=not shuffles)
     return Mix([DatasetDraws(member.windows, arrangement) for member in members], policy)
+
+
+def _by_weights(settings: ProcessorConfig, members: list[Member]) -> ByWeights:
+    first = {member.config.name: member.config.sampling or 0 for member in members}
+    weights, schedule = dict(first), {}
+    for stage in settings.schedule:
+        weights |= stage.sampling
+        schedule[stage.after_tokens] = [weights[name] for name in first]
+    for tokens, stage_weights in {0: list(first.values()), **schedule}.items():
+        if not any(stage_weights):
+            raise TuningError(f"after {tokens:,} tokens, no dataset that has a weight has any examples to train.")
+    first_exhausted = settings.sampling_stopping_strategy == "first_exhausted"
+    return ByWeights(list(first.values()), first_exhausted=first_exhausted, schedule=schedule)
 
 
 def make_fingerprint(catalog: Catalog, split: str, members: list[Member], mix: Mix, has_images: bool) -> Fingerprint:
@@ -56,8 +73,33 @@ def make_fingerprint(catalog: Catalog, split: str, members: list[Member], mix: M
         encoding=encoding,
         mixing=mixing,
         datasets=[
-            DatasetFingerprint(name=name, share=share, digests=member.digests)
-            for name, share, member in zip(names, mix.policy.shares, members, strict=True)
+            _describe_member(member, share, settings)
+            for member, share in zip(members, mix.policy.shares_at(mix.start()), strict=True)
         ],
         idle=[dataset.name for dataset in catalog.config.datasets if dataset.name not in names],
     )
+
+
+def _describe_member(member: Member, share: float, settings: ProcessorConfig) -> DatasetFingerprint:
+    config, split = member.config, member.config.split
+    described = DatasetFingerprint(
+        name=config.name,
+        share=share,
+        digests=member.digests,
+        split="",
+        cuts=member.cuts,
+        is_deduplicated=settings.deduplicate,
+    )
+    if member.store is not None:
+        described.own_examples = xxhash.xxh3_64_hexdigest(member.store.index["digest"].astype("<u8").tobytes())
+    if split:
+        described.split = json.dumps(split.model_dump() | {"seed": config.split_seed(settings.seed)}, sort_keys=True)
+        described.split_is_stable = split.shuffle and not (settings.streaming and split.counts_validation)
+
+    if settings.streaming:
+        described.cannot_continue = "a stream doesn't know which examples it has drawn"
+    elif config.max_rows:
+        described.cannot_continue = "`max_rows` would choose another subset"
+    elif split and not split.shuffle:
+        described.cannot_continue = "with `split.shuffle: false`, rows would change sides"
+    return described

@@ -1,18 +1,22 @@
 """All stages up to the batches, joined together. The report, the export and the trainer work with this."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuning import experimental
 from tuning.catalog.catalog import Catalog
 from tuning.catalog.dataset import TRAIN, VALIDATION, Dataset, Member
+from tuning.catalog.split import Cuts
 from tuning.catalog.summaries import nothing_left
 from tuning.errors import TuningError, listed, located, unknown
 from tuning.loader.mixing import make_fingerprint, make_mix
 from tuning.loader.sequence import ExampleSequence
 from tuning.log import log
+from tuning.order.cursor import Cursor
 from tuning.order.deal import Topology
+from tuning.order.resume import Resume
 from tuning.transform.examples import IMAGES, PROCESSOR_TEXT
 
 if TYPE_CHECKING:
@@ -25,6 +29,7 @@ class Pipeline:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self._sequences: dict[str, ExampleSequence] = {}
+        self._reopened: dict[str, list[Dataset]] = {}
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -73,6 +78,25 @@ class Pipeline:
             self._sequences[split] = self._make_sequence(split, self.datasets)
         return self._sequences[split]
 
+    def resume(self, split: str, saved: Cursor, records_file: Path | None) -> tuple[ExampleSequence, Resume]:
+        """The sequence in which a cursor goes on, and its place there. If the resume is refused, this raises the error.
+
+        From then on, the validation data is that of the resumed run, which must hold no row that the run trains.
+        """
+        sequence, datasets = self._training_of_run(saved) if split == TRAIN else (self.sequence(split), None)
+        policy = self.catalog.settings.on_changed_data
+        resume = Resume(saved, sequence.fingerprint, sequence.mix, policy, records_file)
+        if split == TRAIN:
+            self.start_afresh()
+        if datasets and VALIDATION in self.splits:
+            self._sequences[VALIDATION] = self._make_sequence(VALIDATION, datasets)
+        return sequence, resume
+
+    def start_afresh(self) -> None:
+        """Go back to the validation data of a run that isn't resumed."""
+        if self._reopened:
+            self._sequences.pop(VALIDATION, None)
+
     def collator(self, **options: Any) -> "Collate":
         """The collator for this data. `options` are those of TRL's."""
         from tuning.loader.collator import choose_collator
@@ -101,16 +125,17 @@ class Pipeline:
         return loader
 
     def _make_sequence(self, split: str, datasets: list[Dataset]) -> ExampleSequence:
+        return self._sequence_of(split, self._members(split, datasets))
+
+    def _members(self, split: str, datasets: list[Dataset]) -> list[Member]:
         members = [member for dataset in datasets if dataset.has(split) for member in dataset.members(split)]
         if not members:
             raise self._no_examples(split)
-        return self._sequence_of(split, members)
+        return members
 
     def _sequence_of(self, split: str, members: list[Member]) -> ExampleSequence:
         catalog = self.catalog
-        may_be_recut = any(member.as_cut_in_0_1 for member in members)
         mix = make_mix(catalog, split, members)
-        drops_copies = split == TRAIN and catalog.settings.deduplicate
         return ExampleSequence(
             mix=mix,
             fingerprint=make_fingerprint(catalog, split, members, mix, self.has_images),
@@ -118,32 +143,47 @@ class Pipeline:
             columns=self._columns(),
             is_validation=split == VALIDATION,
             is_streamed=split == TRAIN and catalog.settings.streaming,
-            deduplicated_against=self._deduplicated_against if drops_copies else None,
-            cut_to_match=partial(self._cut_to_match, members) if may_be_recut else None,
+            has_origins=[member.has_origins for member in members],
+            owner=self,
         )
 
-    def _cut_to_match(self, members: list[Member], known_digests: list[dict[str, str]]) -> ExampleSequence:
-        """The training sequence in which each stream from the Hub is cut as a cursor with these digests knows it."""
-        chosen = []
-        for member in members:
-            if member.digests not in known_digests and member.as_cut_in_0_1:
-                earlier = member.as_cut_in_0_1()
-                if earlier.digests in known_digests:
-                    member = earlier
-            chosen.append(member)
-        return self._sequence_of(TRAIN, chosen)
+    def _training_of_run(self, saved: Cursor) -> tuple[ExampleSequence, list[Dataset] | None]:
+        """The sequence in which a cursor's run goes on, and its datasets if they aren't those of a fresh run.
 
-    def _deduplicated_against(self, resting: list[str]) -> ExampleSequence:
-        """The training sequence without the copies of examples in these datasets, which have lost their weight."""
-        key = f"{TRAIN} against {listed(resting)}"
-        if key not in self._sequences:
-            log.info(
-                f"reading {listed(resting)} too, so that `deduplicate` drops the same examples as before the resume"
-            )
-            with located(f"with `deduplicate`, this resume needs the data of {listed(resting)}"):
-                datasets = self.catalog.datasets_deduplicated_against(resting)
-            self._sequences[key] = self._make_sequence(TRAIN, datasets)
-        return self._sequences[key]
+        A dataset with `sampling: 0` isn't read, so `deduplicate` keeps the copies of its examples in other datasets. If
+        the run began while it had a weight, those copies must stay dropped. And changed data keeps the run's cuts.
+        """
+        fresh, known = self.sequence(TRAIN), saved.known_datasets
+        known_digests = [dataset.digests for dataset in known]
+        cuts = {}
+        for ours, theirs in fresh.fingerprint.pair_with(known).items():
+            now, then = fresh.fingerprint.datasets[ours], known[theirs]
+            if then.cuts and then.split == now.split and then.cuts != now.cuts:
+                cuts[now.name] = then.cuts
+        is_unchanged = all(dataset.digests in known_digests for dataset in fresh.fingerprint.datasets)
+        if is_unchanged and (not cuts or self.catalog.settings.on_changed_data == "error"):
+            return fresh, None
+
+        resting = [dataset.name for dataset in known if dataset.name in fresh.fingerprint.idle]
+        if not self.catalog.settings.deduplicate:
+            resting = []
+        if not resting and not cuts:
+            members = [_as_run_knows_it(member, known_digests) for member in self._members(TRAIN, self.datasets)]
+            return self._sequence_of(TRAIN, members), None
+        datasets = self._reopen(resting, cuts)
+        training = [dataset for dataset in datasets if dataset.config.name not in resting]
+        return self._make_sequence(TRAIN, training), datasets
+
+    def _reopen(self, resting: list[str], cuts: dict[str, Cuts]) -> list[Dataset]:
+        key = repr((resting, cuts))
+        if key not in self._reopened:
+            if resting:
+                log.info(f"reading {listed(resting)} too, so that `deduplicate` drops the same examples as before")
+            if cuts:
+                log.info(f"splitting {listed(cuts)} again, where this run has split it so far")
+            with located(f"with `deduplicate`, this resume needs the data of {listed(resting)}" if resting else None):
+                self._reopened[key] = self.catalog.datasets_of_run(resting, cuts)
+        return self._reopened[key]
 
     def _columns(self) -> list[str]:
         columns = self.catalog.task.columns(packed=self.packed)
@@ -166,6 +206,15 @@ class Pipeline:
         return TuningError(
             "no dataset trains: each has `sampling: 0`, or a `split` with no `train` share. Give one a share."
         )
+
+
+def _as_run_knows_it(member: Member, known_digests: list[dict[str, str]]) -> Member:
+    """A stream from the Hub goes on in the parts that its run began with, which may be those of an earlier release."""
+    if member.digests not in known_digests and member.as_cut_in_0_1:
+        earlier = member.as_cut_in_0_1()
+        if earlier.digests in known_digests:
+            return earlier
+    return member
 
 
 class PluginPipeline(Pipeline):

@@ -21,7 +21,7 @@ def rows_of(sequence: ExampleSequence, epochs: int) -> Iterator[dict[str, Any]]:
             rows = current[draw.dataset] = _WindowRows(draw.window)
         for number in draw.numbers.tolist():
             if text := rows.opened_by(number):
-                place = rows.places[number]
+                [place] = draw.window.store.places(np.array([number]))
                 yield json.loads(text) | {
                     "dataset": names[draw.dataset],
                     "file": place.file,
@@ -30,11 +30,10 @@ def rows_of(sequence: ExampleSequence, epochs: int) -> Iterator[dict[str, Any]]:
 
 
 class _WindowRows:
-    """The rows of one window. Their places are looked up at once, since each lookup reads a chunk again."""
+    """The rows of one window."""
 
     def __init__(self, window: Window) -> None:
         self.window = window
-        self.places = window.store.places(np.arange(len(window.store)))
         self._is_used = np.isin(np.arange(len(window.store)), window.numbers)
 
     def opened_by(self, number: int) -> str | None:

@@ -1,7 +1,9 @@
 """One side of the split as the loader, the export and `dataset()` all see it: an order, and the examples behind it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
 
 import pyarrow as pa
 
@@ -13,6 +15,7 @@ from tuning.order.fingerprint import Fingerprint
 from tuning.order.mix import Draw, Mix
 from tuning.order.policies import ByPasses
 from tuning.order.position import Position
+from tuning.order.resume import Resume
 from tuning.transform.examples import Example
 from tuning.transform.tasks import Task
 from tuning.transform.tokens.flat import Tokens
@@ -26,6 +29,14 @@ def examples_of(draw: Draw) -> list[Example[Tokens]]:
     return [draw.window.store[number] for number in draw.numbers.tolist()]
 
 
+class SequenceOwner(Protocol):
+    """The pipeline, as its loaders see it."""
+
+    def sequence(self, split: str) -> "ExampleSequence": ...
+
+    def resume(self, split: str, saved: Cursor, records_file: Path | None) -> "tuple[ExampleSequence, Resume]": ...
+
+
 @dataclass(frozen=True)
 class ExampleSequence:
     """The endless run of one side's examples, with what it takes to hand them out and to resume among them."""
@@ -37,10 +48,10 @@ class ExampleSequence:
     """The columns that each example is handed out with."""
     is_validation: bool
     is_streamed: bool
-    deduplicated_against: "Callable[[list[str]], ExampleSequence] | None" = None
-    """Makes the sequence again, without the copies of examples in these idle datasets. It needs `deduplicate`."""
-    cut_to_match: "Callable[[list[dict[str, str]]], ExampleSequence] | None" = None
-    """Makes the sequence again, with its streams from the Hub cut as they were for datasets with these digests."""
+    has_origins: list[bool]
+    """For each dataset, whether the places of its examples are those of their rows."""
+    owner: "SequenceOwner | None"
+    """What made the sequence, and can make it again as a resumed run needs it."""
 
     @property
     def names(self) -> list[str]:
@@ -52,32 +63,13 @@ class ExampleSequence:
         """The schema of the batches that `next_epoch` gives."""
         return BatchPlanner(self._batch_format).plan().gather().schema
 
-    def continuing(self, cursor: Cursor) -> "ExampleSequence":
-        """The sequence in which a cursor's run goes on, which is nearly always this one.
-
-        A dataset with `sampling: 0` isn't read, so `deduplicate` keeps the copies of its examples in other datasets.
-        If the run began while it had a weight, those copies were dropped, and they must stay so.
-
-        A stream from the Hub goes on in the parts that its run began with, which may be those of an earlier release.
-        """
-        known = cursor.known_datasets
-        known_digests = [dataset.digests for dataset in known]
-        if all(dataset.digests in known_digests for dataset in self.fingerprint.datasets):
-            return self
-        if self.cut_to_match:
-            return self.cut_to_match(known_digests)
-        resting = [dataset.name for dataset in known if dataset.name in self.fingerprint.idle]
-        if self.deduplicated_against and resting:
-            return self.deduplicated_against(resting)
-        return self
-
     def by_dataset(self) -> dict[str, "ExampleSequence"]:
         """A sequence for each dataset on its own, by name."""
         sequences = {}
         for dataset, draws in zip(self.fingerprint.datasets, self.mix.datasets, strict=True):
             mix = Mix([draws], ByPasses([1], [draws.windows.cost]))
             fingerprint = self.fingerprint.model_copy(update={"datasets": [dataset]})
-            sequences[dataset.name] = replace(self, mix=mix, fingerprint=fingerprint)
+            sequences[dataset.name] = replace(self, mix=mix, fingerprint=fingerprint, owner=None)
         return sequences
 
     def next_epoch(self, position: Position) -> Iterator[pa.RecordBatch]:

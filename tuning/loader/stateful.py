@@ -6,19 +6,25 @@ back with the position that follows it, so the cursor is that of the last batch 
 
 import math
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from tuning.catalog.dataset import TRAIN, VALIDATION
 from tuning.errors import TuningError
 from tuning.loader.sequence import ExampleSequence, examples_of
+from tuning.loader.tracing import TracedDocument, trace_documents
+from tuning.log import log
 from tuning.order.cursor import Cursor
 from tuning.order.deal import Stop, Topology, deal
+from tuning.order.passes import PassRecord, write_records
 from tuning.order.position import Position
 from tuning.transform.examples import IMAGES, Example, columns_of, join_examples, read_images
 from tuning.transform.tasks import Task
@@ -40,10 +46,14 @@ class _Steps:
     topology: Topology
     start: Position
     stop: Stop
+    traces: deque[list[TracedDocument]] | None = None
 
     def __iter__(self) -> Iterator[Step]:
         for draws, position in deal(self.sequence.mix, self.start, self.stop, self.topology):
-            yield [join_examples(examples_of(draw)) for draw in draws], position
+            examples = [examples_of(draw) for draw in draws]
+            if self.traces is not None:
+                self.traces.append(trace_documents(self.sequence, draws, examples))
+            yield [join_examples(of_draw) for of_draw in examples], position
 
 
 @dataclass
@@ -102,8 +112,8 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
             names = " or ".join(refused)
             raise TuningError(f"the loader takes no {names}: the data config decides the order. Leave it out.")
         self.sequence = sequence
-        self._configured_sequence = sequence
-        """The sequence of a run that starts afresh. Loading a state may put another in `sequence`."""
+        """Loading a state may replace it with the sequence as the saved run had it."""
+        self._resting_records: dict[int, PassRecord] = {}
         self.stop = Stop()
         """An end that holds whatever `epochs` says."""
         self._epochs = epochs
@@ -130,7 +140,7 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
     @property
     def progress(self) -> float:
         """The number of epochs so far, with an estimate for the fraction."""
-        return self.sequence.mix.policy.progress(self.position)
+        return self.sequence.mix.progress(self.position)
 
     def __iter__(self) -> Iterator[Any]:
         self._start_iteration()
@@ -143,6 +153,8 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
         self._begin_next_epochs_if_done()
 
     def _start_iteration(self) -> None:
+        if self.sequence.is_validation and self.sequence.owner and not self._just_loaded:
+            self._use(self.sequence.owner.sequence(VALIDATION))  # A resume of the training loader may have changed it.
         mix = self.sequence.mix
         if self._just_loaded:
             self._just_loaded = False
@@ -178,16 +190,43 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
         return math.ceil(mix.draw_count_at_epoch(self._epochs, mix.start()) / self._steps.topology.global_batch_size)
 
     def state_dict(self) -> dict[str, str]:
-        return self._cursor.to_state()
+        fingerprint = self._cursor.fingerprint.with_shares(self.sequence.mix.policy.shares_at(self.position))
+        return self._cursor.model_copy(update={"fingerprint": fingerprint}).to_state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        saved = Cursor.from_state(state_dict)
-        sequence = self._configured_sequence.continuing(saved)
-        self._cursor = saved.carried_to(sequence.fingerprint, sequence.mix)
+        self.resume(state_dict, records_file=None)
+
+    def resume(self, state_dict: Mapping[str, Any], records_file: Path | None) -> None:
+        """Load a state. With the file that `save_records` wrote beside it, a pass can go on in changed data."""
+        assert self.sequence.owner, "only the trainer's validation loaders have none, and they are never resumed"
+        split = VALIDATION if self.sequence.is_validation else TRAIN
+        sequence, resume = self.sequence.owner.resume(split, Cursor.from_state(state_dict), records_file)
+        for warning in resume.warnings:
+            log.warning(warning)
+        self._use(sequence)
+        self._cursor = resume.cursor
+        self._resting_records = resume.resting_records
+        self._just_loaded = True
+
+    def save_records(self, path: Path) -> None:
+        """Write which examples the current passes have drawn. A stream can't tell, and writes nothing."""
+        if self.sequence.is_streamed:
+            return
+        records = dict(self._resting_records)
+        for draws, position in zip(self.sequence.mix.datasets, self.position.datasets, strict=True):
+            records[position.key] = draws.record(position)
+        write_records(path, records)
+
+    def trace(self) -> deque[list[TracedDocument]]:
+        """Return a queue that gets the documents of each batch, in order, and before the batch is handed out."""
+        self._steps.traces = deque()
+        return self._steps.traces
+
+    def _use(self, sequence: ExampleSequence) -> None:
         if sequence is not self.sequence:
             self.sequence = self._steps.sequence = sequence
+            self._cursor.fingerprint = sequence.fingerprint
             self.__dict__.pop("_length", None)
-        self._just_loaded = True
 
 
 def _unchanged(item: Any) -> Any:

@@ -1,6 +1,6 @@
 """One dataset's own order. Each of its windows is shuffled and packed into *draws*: single examples, or packs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from tuning.arrays import Ints, offsets_of, sum_per_list
 from tuning.catalog.windows import Address, Window, Windows
 from tuning.order.packing import pack
+from tuning.order.passes import NO_DIGESTS, Digests, PassRecord, matched, name_of
 from tuning.order.position import DatasetPosition
 from tuning.shuffle import shuffled
 
@@ -25,6 +26,10 @@ class WindowDraws:
     """The number of tokens in each draw."""
     costs: Ints
     """What each draw counts for in the mix."""
+    done: Digests = field(default_factory=lambda: NO_DIGESTS)
+    """For the rest of a pass: the examples that it leaves out, as they were drawn before the data changed."""
+    gone: Digests = field(default_factory=lambda: NO_DIGESTS)
+    """The others that were drawn then, which the data no longer has."""
 
     @cached_property
     def sizes(self) -> Ints:
@@ -85,6 +90,8 @@ class DatasetDraws:
         self._draws_at = lru_cache(maxsize=2)(self._arrange)
         self._first_pass: dict[Address, tuple[int, int]] = {}
         """The numbers of draws and of examples in each window of the first pass that has been arranged."""
+        self._left_out: dict[str, Digests] = {}
+        """The digests that a position's `left_out` stands for."""
 
     def window_at(self, position: DatasetPosition) -> WindowDraws:
         """The draws of the window that this position is in."""
@@ -116,6 +123,50 @@ class DatasetDraws:
         draws = self._find(position)
         return draws is None or draws.window.digest != position.digest
 
+    def share_of_draw(self, position: DatasetPosition) -> float:
+        """The share of the pass that the draw at this position makes up."""
+        draws = self.window_at(position)
+        start, end = draws.window.range_in_pass
+        return (end - start) / len(draws)
+
+    # A pass whose data has changed. All but `restart_pass` are for datasets whose pass is one window.
+
+    def digests_of_pass(self, position: DatasetPosition) -> Digests:
+        """The digests of all the examples of a position's pass, in no particular order."""
+        window = self.windows.window(position.key, position.passes, ())
+        assert window, "no pass is empty"
+        return _digests(window, window.numbers)
+
+    def record(self, position: DatasetPosition) -> PassRecord:
+        """Return what a position's pass has drawn, and what it hasn't."""
+        draws = self.window_at(position)
+        drawn, waiting = np.split(_digests(draws.window, draws.numbers), [draws.offsets[position.offset]])
+        return PassRecord(draws.gone, draws.done, drawn, waiting)
+
+    def leave_out(self, digests: Digests) -> str:
+        """Make these digests known, and return the `left_out` of a position whose pass skips those examples."""
+        name = name_of(digests)
+        self._left_out[name] = digests
+        return name
+
+    def continue_pass(self, position: DatasetPosition, trained: Digests) -> int:
+        """Move a position to the start of what its pass hasn't `trained`, and return how many examples that is."""
+        position.offset = 0
+        position.left_out = self.leave_out(trained) if len(trained) else ""
+        draws = self._find(position)
+        if draws is None:
+            self._end_pass(position)
+            return 0
+        position.share = draws.window.range_in_pass[0]
+        return len(draws.numbers)
+
+    def restart_pass(self, position: DatasetPosition) -> None:
+        """Move a position to the start of a pass. The one that it breaks off doesn't count towards the epoch."""
+        if position.offset or position.window or position.left_out:
+            self._end_pass(position)
+            position.epoch_passes -= 1
+            position.epoch_share = 0.0
+
     def prefetch_at(self, position: DatasetPosition) -> None:
         """Start to build the window that this position is in."""
         self.windows.prefetch(position.key, position.passes, position.window)
@@ -139,21 +190,48 @@ class DatasetDraws:
         following = self._find(position) if window.following else None
         if following:
             position.digest = following.window.digest
-            return
+        else:
+            self._end_pass(position)
+
+    def _end_pass(self, position: DatasetPosition) -> None:
         position.passes += 1
         position.epoch_passes += 1
+        position.offset = 0
+        position.left_out = ""
         position.window = ()
         position.digest = ""
         position.share = 0.0
 
     def _find(self, position: DatasetPosition) -> WindowDraws | None:
-        return self._draws_at(position.key, position.passes, position.window)
+        return self._draws_at(position.key, position.passes, position.window, position.left_out)
 
-    def _arrange(self, key: int, pass_: int, start: Address) -> WindowDraws | None:
+    def _arrange(self, key: int, pass_: int, start: Address, left_out: str) -> WindowDraws | None:
         window = self.windows.window(key, pass_, start)
         if window is None:
             return None
+        if left_out:
+            return self._arrange_rest(window, self._left_out[left_out])
         draws = self._arrangement.draws(window)
         if pass_ == 0:
             self._first_pass[start] = (len(draws), len(window.numbers))
         return draws
+
+    def _arrange_rest(self, window: Window, left_out: Digests) -> WindowDraws | None:
+        """Shuffle and pack the examples of a window that aren't left out, if there are any."""
+        digests = _digests(window, window.numbers)
+        is_done = matched(digests, left_out)
+        if is_done.all():
+            return None
+        rest = replace(
+            window,
+            numbers=window.numbers[~is_done],
+            lengths=window.lengths[~is_done],
+            costs=window.costs[~is_done],
+            range_in_pass=(float(is_done.mean()), 1.0),
+        )
+        return replace(self._arrangement.draws(rest), done=digests[is_done], gone=left_out[~matched(left_out, digests)])
+
+
+def _digests(window: Window, numbers: Ints) -> Digests:
+    digests: Digests = window.store.index["digest"][numbers]
+    return digests

@@ -25,9 +25,9 @@ class EpochRule:
     def may_meet_quota_mid_pass(self, index: int) -> bool:
         return self.quotas[index] % 1 > 0
 
-    def is_over(self, position: Position) -> bool:
-        """Whether the current epoch has ended."""
-        met = (self.has_met_quota(index, dataset) for index, dataset in enumerate(position.datasets))
+    def is_over(self, position: Position, active: Sequence[int]) -> bool:
+        """Whether the current epoch has ended. Only the datasets whose indexes are in `active` count."""
+        met = (self.has_met_quota(index, position.datasets[index]) for index in active)
         return any(met) if self.ends_with_first else all(met)
 
     def start_next(self, position: Position) -> None:

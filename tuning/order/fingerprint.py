@@ -3,7 +3,7 @@
 It covers contents, and never paths or times, so moved data resumes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -25,11 +25,30 @@ class DatasetFingerprint(BaseModel):
     share: float
     """Its part of the weights or, in a mix without weights, its `repeat`."""
     digests: dict[str, str]
+    own_examples: str = ""
+    """A hash of all its examples, before the split and the cleaning. It is empty for a stream, and in version 1."""
+    split: str | None = None
+    """Its `split` with the seed, or an empty text if it has none. Version 1 doesn't say."""
+    cuts: tuple[int, int] | None = None
+    """The hashes at which it was split. A run keeps them when its data changes."""
+
+    # These only tell a resume about the data as it is now, and aren't stored.
+    is_deduplicated: bool = Field(False, exclude=True)
+    split_is_stable: bool = Field(False, exclude=True)
+    """Whether a row's side can be made to depend on that row alone."""
+    cannot_continue: str = Field("", exclude=True)
+    """Why `on_changed_data: continue` can't be used for it, if it can't."""
+
+    def has_same_rows_as(self, saved: "DatasetFingerprint") -> bool:
+        """Whether its files, filter and handlers are known to give the same examples as they did."""
+        return bool(self.own_examples) and self.own_examples == saved.own_examples
 
     def difference_from(self, saved: "DatasetFingerprint") -> str | None:
         """The first way in which its content differs from the saved one's, in words."""
         for kind, digest in self.digests.items():
             if saved.digests.get(kind) != digest:
+                if self.has_same_rows_as(saved):
+                    return f"the examples of {self.name!r} differ, through its cleaning or `max_rows`, and not its rows"
                 return _DIFFERENCES[kind].format(self.name)
         return None
 
@@ -55,6 +74,11 @@ class Fingerprint(BaseModel):
     idle: list[str] = Field([], exclude=True)
     """The names of the config's datasets that aren't in this mix."""
 
+    def with_shares(self, shares: Sequence[float]) -> "Fingerprint":
+        """The same with other shares, such as those of a later stage of the schedule."""
+        datasets = [one.model_copy(update={"share": share}) for one, share in zip(self.datasets, shares, strict=True)]
+        return self.model_copy(update={"datasets": datasets})
+
     def changed_settings(self, saved: "Fingerprint") -> list[str]:
         """Each setting that differs from the saved one, in words."""
         changes = []
@@ -75,11 +99,6 @@ class Fingerprint(BaseModel):
                     if ours not in pairs and theirs not in pairs.values() and identity(old) == identity(dataset):
                         pairs[ours] = theirs
         return pairs
-
-    def changed_datasets(self, saved: list[DatasetFingerprint], pairs: dict[int, int]) -> list[str]:
-        """Each dataset whose content differs from that of the saved one which it continues, in words."""
-        differences = [self.datasets[ours].difference_from(saved[theirs]) for ours, theirs in pairs.items()]
-        return [difference for difference in differences if difference]
 
     def missing_datasets(self, saved: list[DatasetFingerprint], pairs: dict[int, int]) -> list[str]:
         """The saved datasets that are gone, in words. One that was replaced must not pass for one that just left."""

@@ -102,8 +102,12 @@ class Mix:
         share_of_last = Fraction(str(epochs)) % 1
         return max(position.drawn, start_of_last + math.ceil(share_of_last * (ahead.drawn - start_of_last)))
 
+    def progress(self, position: Position) -> float:
+        """The number of epochs so far, with an estimate for the fraction."""
+        return self.policy.progress(position, self.datasets)
+
     def end_epoch_if_due(self, position: Position) -> None:
-        if self.policy.epochs.is_over(position):
+        if self.policy.epochs.is_over(position, self.policy.active(position)):
             self.policy.start_next_epoch(position)
 
     def _whose_turn(self, position: Position) -> tuple[int, WindowDraws]:
@@ -112,9 +116,13 @@ class Mix:
         return index, self.datasets[index].window_at(position.datasets[index])
 
     def _advance(self, position: Position, index: int, draws: WindowDraws, count: int) -> None:
+        stage = self.policy.stage_at(position)
         position.drawn += count
         self.datasets[index].advance(position.datasets[index], draws, count)
-        if self.policy.epochs.has_met_quota(index, position.datasets[index]):
+        if self.policy.stage_at(position) != stage:
+            position.reset_clocks()
+            self.end_epoch_if_due(position)
+        elif self.policy.epochs.has_met_quota(index, position.datasets[index]):
             self.end_epoch_if_due(position)
 
     def _skip_to_epoch(self, position: Position, epoch: int) -> None:

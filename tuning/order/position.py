@@ -28,6 +28,8 @@ class DatasetPosition:
     """The number of tokens in all the dataset's draws so far."""
     share: float = 0.0
     """The share of the current pass that has been drawn."""
+    left_out: str = ""
+    """If the pass went on in changed data: the hash of the digests of what it had drawn before, and now leaves out."""
 
 
 @dataclass
@@ -41,10 +43,17 @@ class Position:
     """The number of epochs that have ended."""
     epoch_start: int = 0
     """What `drawn` was when this epoch began."""
+    resting_tokens: int = 0
+    """The tokens that were drawn from datasets which have since left the mix."""
+
+    @property
+    def tokens(self) -> int:
+        """The number of tokens in all draws so far."""
+        return self.resting_tokens + sum(dataset.tokens for dataset in self.datasets)
 
     def copy(self) -> "Position":
         datasets = [DatasetPosition(**vars(dataset)) for dataset in self.datasets]
-        return Position(datasets, self.drawn, self.epoch, self.epoch_start)
+        return Position(datasets, self.drawn, self.epoch, self.epoch_start, self.resting_tokens)
 
     def reset_clocks(self) -> None:
         """Forget who is ahead, so that the shares hold from here on with no catching up."""

@@ -28,7 +28,7 @@ def find_warnings(dataset: Dataset, epoch: dict[str, Any], sampling_unit: str) -
 
 def _check_share_of_loss(config: DataSetConfig, shares: dict[str, float], sampling_unit: str) -> Iterator[Finding]:
     """A user who mixes by rows may not expect the share of the loss that long or short replies give a dataset."""
-    if config.sampling and sampling_unit != "rows":
+    if config.is_weighted and sampling_unit != "rows":
         return
     rows, trained = shares["rows"], shares["trained_tokens"]
     low, high = sorted((rows, trained))

@@ -19,12 +19,14 @@ class Epoch(NamedTuple):
     datasets: list[dict[str, int]]
     """For each dataset of the mix, its `examples`, where a pack counts as one, and its size in each sampling unit."""
     is_estimate: bool
+    pass_sizes: list[dict[str, float]]
+    """The same for one pass of each dataset."""
 
 
 def first_epoch(mix: Mix, tallies: list[Tally], settings: ProcessorConfig) -> Epoch:
     """The first epoch of the training mix. `tallies` has one entry for each of its datasets."""
     pass_sizes = [_size_of_pass(mix.datasets[key], key, tally) for key, tally in enumerate(tallies)]
-    weights = [tally.config.sampling for tally in tallies if tally.config.sampling]
+    weights = [tally.config.sampling or 0 for tally in tallies if tally.config.is_weighted]
     if weights:
         passes = passes_per_epoch(weights, [size[settings.sampling_unit] for size in pass_sizes], settings)
     else:
@@ -38,9 +40,9 @@ def first_epoch(mix: Mix, tallies: list[Tally], settings: ProcessorConfig) -> Ep
     is_quick_to_count = is_one_pass_of_each or sum(size["examples"] for size in expected) <= MOST_DRAWS
     if is_quick_to_count and not settings.streaming:
         ends = mix.position_after_epochs(1).datasets
-        return Epoch(list(map(_size_up_to, mix.datasets, ends)), is_estimate=False)
+        return Epoch(list(map(_size_up_to, mix.datasets, ends)), False, pass_sizes)
     is_exact = is_one_pass_of_each and all(tally.is_complete for tally in tallies)
-    return Epoch(expected, is_estimate=not is_exact)
+    return Epoch(expected, not is_exact, pass_sizes)
 
 
 def _size_of_pass(draws: DatasetDraws, key: int, tally: Tally) -> dict[str, float]:

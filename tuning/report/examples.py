@@ -84,6 +84,11 @@ def _decode(catalog: Catalog, draw: Draw) -> list[Decoded]:
     return decoded
 
 
+def pieces_of(catalog: Catalog, sequence: Tokens) -> list[Piece]:
+    """The text of all the documents in one sequence."""
+    return [piece for document in _documents(sequence) for piece in _pieces(catalog, document)]
+
+
 def _documents(sequence: Tokens) -> list[Tokens]:
     """The documents of one sequence. There are several if its row was a pack already."""
     documents = Tokens(sequence.ids, sequence.labels, offsets_of(sequence.document_lengths()[0]))

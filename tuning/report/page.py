@@ -10,18 +10,22 @@ from tuning.report import table
 from tuning.report.examples import Shown
 from tuning.report.plan import Report
 
-_TEMPLATE = Path(__file__).with_name("page.html")
-
 
 def write_page(path: Path, report: Report, examples: list[Shown]) -> None:
     """Write the report and its examples to an HTML file."""
-    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible)
-    template = jinja.from_string(_TEMPLATE.read_text("utf-8"))
-    page = template.render(report=report, examples=examples, table=table)
+    write_html(path, "page.html", report=report, examples=examples, table=table)
+
+
+def write_html(path: Path, template: str, **values: object) -> None:
+    """Render one of the templates beside this file. Each value is escaped, so that data stays text."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    jinja = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible)
+    page = jinja.get_template(template).render(values)
     with file_errors(f"write {path}"):
         retried(path, lambda: path.write_bytes(page.encode()))
 
 
 def _visible(value: object) -> object:
     """Escape the unprintable characters in each text that the page shows."""
-    return printable(value) if isinstance(value, str) else value
+    is_plain_text = isinstance(value, str) and not hasattr(value, "__html__")  # A macro's markup is ready already.
+    return printable(str(value)) if is_plain_text else value

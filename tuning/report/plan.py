@@ -12,7 +12,8 @@ from tuning.catalog.tally import Tally
 from tuning.errors import TuningError
 from tuning.loader.pipeline import Pipeline
 from tuning.report.checks import find_warnings
-from tuning.report.epoch import first_epoch
+from tuning.report.epoch import Epoch, first_epoch
+from tuning.report.stages import describe_stages
 from tuning.transform.index import UNITS
 
 Report = dict[str, Any]
@@ -53,9 +54,17 @@ def make_report(pipeline: Pipeline) -> Report:
         "max_seq_length": pipeline.catalog.max_seq_length,
         "stop_tokens": pipeline.stop_tokens,
         "epoch": {"estimated": epoch.is_estimate, **total, "pack_fill": _pack_fill(total, pack_length)},
+        **_schedule(pipeline, epoch),
         "datasets": entries,
         "warnings": [{"dataset": warning.dataset, "message": warning.text} for warning in warnings],
     }
+
+
+def _schedule(pipeline: Pipeline, epoch: Epoch) -> Report:
+    """The report's field for the schedule, which it has only if the config has one."""
+    sequence, unit = pipeline.sequence(TRAIN), pipeline.catalog.settings.sampling_unit
+    stages = describe_stages(sequence.mix, sequence.names, epoch.pass_sizes, unit, can_count=not sequence.is_streamed)
+    return {"schedule": stages} if stages else {}
 
 
 def with_steps(report: Report, batch_size: int | None) -> Report:
@@ -65,7 +74,12 @@ def with_steps(report: Report, batch_size: int | None) -> Report:
     if batch_size < 1:
         raise TuningError(f"batch_size must be at least 1; found {batch_size}.")
     steps = math.ceil(report["epoch"]["examples"] / batch_size)
-    return report | {"epoch": report["epoch"] | {"batch_size": batch_size, "steps": steps}}
+    report = report | {"epoch": report["epoch"] | {"batch_size": batch_size, "steps": steps}}
+    if "schedule" in report:
+        report["schedule"] = [
+            stage | {"step": stage["after_examples"] // batch_size + 1} for stage in report["schedule"]
+        ]
+    return report
 
 
 def _pack_fill(size: dict[str, int], pack_length: int | None) -> float | None:

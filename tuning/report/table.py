@@ -92,9 +92,21 @@ def epoch_line(report: Report) -> str:
     )
 
 
+def stage_lines(report: Report) -> list[str]:
+    """Describe each stage of the schedule, with the step at which it starts."""
+    lines = []
+    for stage in report.get("schedule", []):
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in stage["shares"].items() if share)
+        start = f"From step {_estimate_sign(stage)}{stage['step']:,}"
+        if stage["after_tokens"]:
+            start += f", after {stage['after_tokens']:,} tokens"
+        lines.append(f"{start}: {shares} of the {_UNIT_LABELS[report['sampling_unit']]}.")
+    return lines
+
+
 def has_estimates(report: Report) -> bool:
     """Return whether any number in the report is an estimate."""
-    parts = [report["epoch"], *report["datasets"].values()]
+    parts = [report["epoch"], *report["datasets"].values(), *report.get("schedule", [])]
     return any(part["estimated"] for part in parts)
 
 

@@ -20,7 +20,7 @@ from tuning.sources.compression import compression_ratio
 from tuning.sources.encoding import Encoding
 from tuning.sources.excerpts import LINE_END_ROOM, Excerpt
 from tuning.sources.parts import Part, Span
-from tuning.sources.places import CompactPlaces, Place, compact
+from tuning.sources.places import CompactPlaces, LineRange, Place, compact
 from tuning.sources.records import Record, record_chunks
 from tuning.sources.stamps import Stamp, checked_afterwards
 
@@ -135,7 +135,9 @@ class _RawChunk:
         self._places = compact(places)  # This spares `places` cutting the bytes into lines again.
 
     def places(self) -> CompactPlaces:
-        return self._places or compact([record.place for record in self._records()])
+        places = self._places or compact([record.place for record in self._records()])
+        ranges = [LineRange.of(str(excerpt.path), excerpt.offset, excerpt.data or b"") for excerpt in self._excerpts]
+        return CompactPlaces(places.runs, ranges)
 
     def _records(self) -> Iterator[Record]:
         for byte_range, excerpt in zip(self._ranges, self._excerpts, strict=True):

@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, BinaryIO, NamedTuple, Self
@@ -37,10 +37,6 @@ class Place(NamedTuple):
         return str(self)
 
 
-Places = Callable[[], Sequence[Place]]
-"""A function that lists the places of a chunk's rows, in order."""
-
-
 class _PlaceRun(NamedTuple):
     """Consecutive places that differ only in their numbers."""
 
@@ -50,11 +46,36 @@ class _PlaceRun(NamedTuple):
     offset: int
 
 
+class LineRange(NamedTuple):
+    """Some whole lines of a file: the bytes at which they start and end, and their number."""
+
+    file: str
+    start: int
+    end: int
+    lines: int
+
+    @classmethod
+    def of(cls, file: str, start: int, data: bytes) -> Self:
+        lines = data.count(b"\n")
+        if b"\r" in data:
+            lines += data.count(b"\r") - data.count(b"\r\n")
+        return cls(file, start, start + len(data), lines)
+
+
 @dataclass(frozen=True, eq=False)
 class CompactPlaces:
     """Places in at most eight bytes each, and in none where their numbers have no gaps. Calling it lists them."""
 
     runs: list[_PlaceRun]
+    ranges: Sequence[LineRange] = ()
+    """The bytes that the rows are in, if the places count from an offset."""
+
+    def __getitem__(self, row: int) -> Place:
+        for file, unit, numbers, offset in self.runs:
+            if row < len(numbers):
+                return Place(file, unit, numbers[row], offset)
+            row -= len(numbers)
+        raise IndexError(row)
 
     def __call__(self) -> list[Place]:
         return [Place(run.file, run.unit, number, run.offset) for run in self.runs for number in run.numbers]
@@ -67,18 +88,19 @@ class CompactPlaces:
                 stored.append([file, unit, {"start": numbers.start, "stop": numbers.stop}, offset])
             else:
                 stored.append([file, unit, list(numbers), offset])
-        return stored
+        return [stored, self.ranges]
 
     @classmethod
     def from_json(cls, stored: list[Any]) -> Self:
         """Return the places that `to_json` gave this value for."""
         runs = []
-        for file, unit, numbers, offset in stored:
+        stored_runs, ranges = stored
+        for file, unit, numbers, offset in stored_runs:
             if isinstance(numbers, dict):
                 runs.append(_PlaceRun(file, unit, range(numbers["start"], numbers["stop"]), offset))
             else:
                 runs.append(_PlaceRun(file, unit, array("q", numbers), offset))
-        return cls(runs)
+        return cls(runs, [LineRange(*line_range) for line_range in ranges])
 
 
 def compact(places: Sequence[Place]) -> CompactPlaces:
@@ -116,6 +138,18 @@ class LineCounter:
             self._lines_before[key] = self._count_lines(place.file, place.offset)
         return self._lines_before[key] + place.number
 
+    def settled(self, places: CompactPlaces) -> CompactPlaces:
+        """Count a chunk's places from the start of their files, if the chunks before it have been seen."""
+        for file, start, end, lines in places.ranges:
+            before = self._lines_before.get((file, start)) if start else 0
+            if before is not None:
+                self._lines_before[file, end] = before + lines
+        runs = []
+        for run in places.runs:
+            before = self._lines_before.get((run.file, run.offset)) if run.offset else None
+            runs.append(run if before is None else run._replace(numbers=_shifted(run.numbers, before), offset=0))
+        return CompactPlaces(runs)
+
     def as_json(self, place: Place) -> dict[str, str | int]:
         """Give the place as exports and reports store it, such as `{"file": "a.csv", "line": 3}`."""
         return {"file": place.file, place.unit: self.number(place)}
@@ -128,6 +162,12 @@ class LineCounter:
             for stride in range(len(counts) - 1, whole_strides):
                 counts.append(counts[-1] + _count_line_ends(file, stride * _STRIDE, _STRIDE))
             return counts[whole_strides] + _count_line_ends(file, whole_strides * _STRIDE, rest)
+
+
+def _shifted(numbers: Sequence[int], by: int) -> Sequence[int]:
+    if isinstance(numbers, range):
+        return range(numbers.start + by, numbers.stop + by)
+    return array("q", [number + by for number in numbers])
 
 
 def _count_line_ends(file: BinaryIO, start: int, size: int) -> int:

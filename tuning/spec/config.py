@@ -158,6 +158,30 @@ class DataConfig(Model):
         return self
 
     @model_validator(mode="after")
+    def _schedule_fits(self) -> Self:
+        can_train = [one for one in self.datasets if one.split is None or one.split.trains]
+        weights = {one.name: one.sampling for one in can_train}
+        if self.dataprocessor.schedule and (None in weights.values() or not any(weights.values())):
+            message = "this changes weights. Give each dataset that trains a `sampling`, and one of them more than 0."
+            raise mistake(message, "dataprocessor", "schedule")
+        tokens, joining = 0, set()
+        for index, stage in enumerate(self.dataprocessor.schedule):
+            keys = ("dataprocessor", "schedule", index)
+            if stage.after_tokens <= tokens:
+                raise mistake("each stage must begin later than the one before it.", *keys, "after_tokens")
+            if strangers := [name for name in stage.sampling if name not in weights]:
+                raise mistake(unknown("dataset that trains", strangers[0], weights), *keys, "sampling", strangers[0])
+            tokens = stage.after_tokens
+            weights |= stage.sampling
+            joining |= {name for name, weight in stage.sampling.items() if weight}
+            if not any(weights.values()):
+                raise mistake("this stage leaves no dataset with a weight.", *keys, "sampling")
+        self.datasets[:] = [
+            one.scheduled(joins_later=one.sampling == 0 and one.name in joining) for one in self.datasets
+        ]
+        return self
+
+    @model_validator(mode="after")
     def _all_or_no_weights(self) -> Self:
         weighted = any(dataset.sampling for dataset in self.datasets if dataset.trains)
         for index, dataset in enumerate(self.datasets):

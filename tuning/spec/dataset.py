@@ -7,7 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from tuning.spec.choices import BadRowPolicy, LongRowPolicy, Shape, TextUnit, TrainOn
 from tuning.spec.model import Model, PathText, mistake
@@ -162,11 +170,23 @@ class DataSetConfig(Model):
     """Instead of that of `dataprocessor`."""
     on_bad_row: BadRowPolicy | None = None
     """Instead of that of `dataprocessor`."""
+    _joins_later: bool = PrivateAttr(False)
+
+    def scheduled(self, *, joins_later: bool) -> Self:
+        """Return a copy that knows whether the config's `schedule` gives it a weight."""
+        copy = self.model_copy()
+        copy._joins_later = joins_later
+        return copy
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the dataset has a weight above 0, at the start of the run or later."""
+        return bool(self.sampling) or self._joins_later
 
     @property
     def trains(self) -> bool:
         """Whether any of the dataset's rows are meant for training."""
-        return self.sampling != 0 and (self.split is None or self.split.trains)
+        return (self.sampling != 0 or self._joins_later) and (self.split is None or self.split.trains)
 
     def split_seed(self, usual: int) -> int:
         """Return the seed of the dataset's split: its own if it has one, and otherwise `usual`."""

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tuning.files import as_path, is_url
-from tuning.spec.choices import BadRowPolicy, LongRowPolicy
-from tuning.spec.dataset import Paths, TemplateKwargs, one_or_many
+from tuning.spec.choices import BadRowPolicy, ChangedDataPolicy, LongRowPolicy
+from tuning.spec.dataset import Paths, TemplateKwargs, Weight, one_or_many
 from tuning.spec.model import Model, PathText, mistake
 from tuning.spec.yaml_file import read_text
 
@@ -17,6 +17,13 @@ class Decontaminate(Model):
     """The benchmarks' files."""
     ngram: int = Field(13, ge=3, le=1000)
     """How many words in a row a training row must share with them to be dropped."""
+
+
+class Stage(Model):
+    after_tokens: int = Field(ge=1)
+    """The stage begins once so many tokens have been drawn, from all datasets together."""
+    sampling: dict[str, Weight] = Field(min_length=1)
+    """New weights, by the name of the dataset. The others keep theirs."""
 
 
 class ProcessorConfig(Model):
@@ -40,6 +47,12 @@ class ProcessorConfig(Model):
     """What the weights count."""
     sampling_stopping_strategy: Literal["all_exhausted", "first_exhausted"] = "all_exhausted"
     """Whether an epoch of a weighted mix ends when every dataset has ended a pass, or when one has."""
+    schedule: Annotated[list[Stage], BeforeValidator(one_or_many)] = []
+    """Changes of the weights during the run, in order."""
+    on_changed_data: ChangedDataPolicy = "error"
+    """What a resume does with a dataset whose examples have changed: refuse it, finish its pass, or start a new one."""
+    ledger: bool = True
+    """Have training record each document, with its row and its loss."""
     on_bad_row: BadRowPolicy = "error"
     """Whether a row that can't be used stops the run, or is counted and listed in an export's `rejects.jsonl`."""
     on_long_row: LongRowPolicy | None = None

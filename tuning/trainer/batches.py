@@ -12,6 +12,7 @@ from tuning.loader.sequence import ExampleSequence
 from tuning.loader.stateful import Loader
 from tuning.order.deal import Topology
 from tuning.processor import DataProcessor
+from tuning.trainer.checkpoints import Checkpoint
 from tuning.trainer.feed import CursorFeed, Feed, check_cursor, needs_max_steps
 from tuning.trainer.isolation import announce_dense_mask, check_isolation
 from tuning.trainer.plugin_feed import PluginFeed
@@ -45,6 +46,14 @@ class LoaderFactory(ABC):
     def validation(self) -> Iterable[Any]:
         """Return this rank's batches for one evaluation."""
 
+    def begin_run(self) -> None:
+        """Forget any run that was resumed on this data before."""
+        self._pipeline.start_afresh()
+
+    @property
+    def keeps_ledger(self) -> bool:
+        return self._catalog.settings.ledger
+
     def _topology(self, batch_size: int) -> Topology:
         """Return this rank's place among all. Each is data-parallel, since other kinds of parallelism are refused."""
         accelerator = self._trainer.accelerator
@@ -73,7 +82,8 @@ class OurBatches(LoaderFactory):
 
     def training(self) -> Feed:
         sequence = self._pipeline.sequence("train")
-        return CursorFeed(self._loader(sequence, self._trainer.args.train_batch_size, epochs=None))
+        args = self._trainer.args
+        return CursorFeed(self._loader(sequence, args.train_batch_size, epochs=None), writes_files=args.should_save)
 
     def validation(self) -> Iterable[Any]:
         loaders = {}
@@ -135,10 +145,10 @@ def choose_batches(trainer: Trainer, data: DataProcessor) -> LoaderFactory:
     return OurBatches(trainer, data)
 
 
-def check_resume(data: DataProcessor, saved: dict[str, Any]) -> None:
-    """Refuse a checkpoint's entry before there is a trainer. A plug-in can't be asked until it has the collator."""
+def check_resume(data: DataProcessor, checkpoint: Checkpoint) -> None:
+    """Refuse a checkpoint before there is a trainer. A plug-in can't be asked until it has the collator."""
     if not isinstance(data.pipeline, PluginPipeline):
-        check_cursor(data.pipeline.sequence("train"), saved)
+        check_cursor(data.pipeline, checkpoint.folder, checkpoint.entry)
 
 
 def _facts_of(sequence: ExampleSequence, side: str) -> list[Fact]:

@@ -1,17 +1,22 @@
 """The trainer's training batches: how many steps they make, and how their position is saved and restored."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
 from transformers import TrainingArguments
 
+from tuning.catalog.dataset import TRAIN
 from tuning.errors import TuningError
-from tuning.loader.sequence import ExampleSequence
+from tuning.loader.pipeline import Pipeline
 from tuning.loader.stateful import Loader
+from tuning.loader.tracing import TracedDocument
 from tuning.order.cursor import Cursor
 from tuning.order.deal import Stop
+
+RECORDS_FILE = "data_digests.npz"
 
 
 class Feed(Protocol):
@@ -44,12 +49,17 @@ class Feed(Protocol):
     def metrics(self) -> dict[str, float]:
         """Return the numbers that the feed adds to each entry of the training log."""
 
+    def trace(self) -> deque[list[TracedDocument]] | None:
+        """Return a queue that gets the documents of each batch, or None if the loader can't tell what they are."""
+
 
 class CursorFeed:
     """The feed of our own loader, whose whole state is a cursor."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, *, writes_files: bool) -> None:
+        """`writes_files` says whether this rank is one that saves what all ranks have in common."""
         self.loader = loader
+        self._writes_files = writes_files
 
     @property
     def progress(self) -> float:
@@ -69,11 +79,14 @@ class CursorFeed:
         return math.ceil((end - position.drawn) / draws_per_step)
 
     def save(self, checkpoint: Path) -> dict[str, Any]:
+        if self._writes_files:
+            checkpoint.mkdir(parents=True, exist_ok=True)
+            self.loader.save_records(checkpoint / RECORDS_FILE)
         return self.loader.state_dict()
 
     def restore(self, checkpoint: Path, saved: dict[str, Any]) -> None:
         _check_has_cursor(saved)
-        self.loader.load_state_dict(saved)
+        self.loader.resume(saved, checkpoint / RECORDS_FILE)
 
     def describe_position(self) -> str:
         return f"{self.loader.position.drawn:,} examples"
@@ -86,13 +99,14 @@ class CursorFeed:
             passes[f"passes/{name}"] = dataset.passes + dataset.share
         return tokens | passes
 
+    def trace(self) -> deque[list[TracedDocument]] | None:
+        return self.loader.trace()
 
-def check_cursor(sequence: ExampleSequence, saved: dict[str, Any]) -> None:
+
+def check_cursor(pipeline: Pipeline, checkpoint: Path, saved: dict[str, Any]) -> None:
     """Raise the error that `CursorFeed.restore` would, without a trainer or a model."""
     _check_has_cursor(saved)
-    cursor = Cursor.from_state(saved)
-    sequence = sequence.continuing(cursor)
-    cursor.positions_in(sequence.fingerprint, sequence.mix)
+    pipeline.resume(TRAIN, Cursor.from_state(saved), checkpoint / RECORDS_FILE)
 
 
 def _check_has_cursor(saved: dict[str, Any]) -> None:

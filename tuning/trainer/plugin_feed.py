@@ -131,6 +131,9 @@ class PluginFeed:
     def metrics(self) -> dict[str, float]:
         return {}
 
+    def trace(self) -> None:
+        return None
+
     def _file(self, checkpoint: Path) -> Path:
         return checkpoint / f"loader_state_{self._accelerator.process_index}.pt"
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import Trainer, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
@@ -33,6 +34,7 @@ from tuning.trainer.checkpoints import (
 from tuning.trainer.epochs import DataEpochs
 from tuning.trainer.failures import explain_full_disk, explain_load_errors
 from tuning.trainer.feed import Feed
+from tuning.trainer.ledger import Ledger
 from tuning.trainer.preemption import stopping_on_sigterm, without_stock_handler
 from tuning.trainer.ranks import waiting_for_all_ranks
 from tuning.trainer.validation import announcing_last_batch
@@ -46,12 +48,18 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
     Other keywords go to the TRL trainer.
     """
 
+    knows_token_losses = False
+    """Whether the trainer usually sets `token_losses`, so that their absence is worth a word."""
+
     def __init__(
         self, model: Any, args: TrainingArguments, batches: LoaderFactory, placeholder: Dataset, **keywords: Any
     ) -> None:
         self._batches = batches
         self._placeholder = placeholder
         self._feed: Feed | None = None
+        self._ledger = Ledger(args, None, None)
+        self.token_losses: torch.Tensor | None = None
+        """A trainer that knows the loss of each trained token of a batch puts them here, in order, for the ledger."""
         # Our entry of the checkpoint that is being resumed. It is empty in a fresh run.
         self._resumed_state: dict[str, Any] = {}
         # `train` overwrites `args.max_steps` with its plan, so what the caller asked for is kept apart.
@@ -75,6 +83,7 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
         """
         output_dir = Path(self.args.output_dir or "")
         with waiting_for_all_ranks():
+            self._batches.begin_run()
             feed = self._batches.training()
             checkpoint = find_checkpoint(resume_from_checkpoint, output_dir)
             self._resumed_state = {}
@@ -87,8 +96,10 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
         check_that_ranks_resume_alike(checkpoint)
         self._plan_steps(feed, checkpoint.step if checkpoint else 0)
         self._feed = feed
+        self._ledger = Ledger(self.args, feed.trace() if self._batches.keeps_ledger else None, checkpoint)
         with stopping_on_sigterm(self):
             output: TrainOutput = super().train(str(checkpoint.folder) if checkpoint else None, *args, **kwargs)
+        self._ledger.flush()
         return output
 
     def _prepare_resume(self, feed: Feed, checkpoint: Checkpoint) -> None:
@@ -149,6 +160,13 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
             return self._batches.validation()
         return super().get_eval_dataloader(eval_dataset)
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Train on one batch, and enter its documents in the ledger."""
+        self.token_losses = None
+        loss = super().training_step(*args, **kwargs)
+        self._ledger.add_batch(self.state.global_step + 1, self.token_losses, expects_losses=self.knows_token_losses)
+        return loss
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluate. With `batch_eval_metrics`, `compute_metrics` is told of the last batch, as in a stock trainer."""
         with announcing_last_batch(self, dataloader):
@@ -157,7 +175,7 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Add to each training entry how much of each dataset has been trained."""
         if "loss" in logs:
-            logs.update(self._current_feed.metrics())
+            logs.update(self._current_feed.metrics() | self._ledger.take_metrics())
         super().log(logs, *args, **kwargs)
 
     # The trainer takes every batch for a mapping, but a plug-in's batches may be of any form.
@@ -184,7 +202,9 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
         checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         if self.args.should_save:  # A checkpoint that is being overwritten must not look whole meanwhile.
             (checkpoint / TRAINER_STATE_NAME).unlink(missing_ok=True)
-        entry = describe_run(self.args) | self._current_feed.save(checkpoint) | self._log_sums()
+        with explain_full_disk(checkpoint):
+            entry = describe_run(self.args) | self._current_feed.save(checkpoint) | self._ledger.save()
+        entry |= self._log_sums()
         if "optimizer_flags" in self._resumed_state:  # The resumed optimizer has kept those, whatever `args` says.
             entry["optimizer_flags"] = self._resumed_state["optimizer_flags"]
         self.state.stateful_callbacks[STATE_KEY] = entry

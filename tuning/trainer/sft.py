@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import PeftModel
 from transformers.trainer_utils import EvalLoopOutput
@@ -28,6 +29,8 @@ class StatefulSFTTrainer(ResumableTrainer, SFTTrainer):  # type: ignore[misc]
     Other keywords, such as `peft_config`, `callbacks` and `data_collator`, go to SFTTrainer.
     """
 
+    knows_token_losses = True
+
     def __init__(self, model: Any, args: SFTConfig, data: DataProcessor, **keywords: Any) -> None:
         refuse_data_keywords(keywords)
         pipeline = data.pipeline
@@ -52,6 +55,17 @@ class StatefulSFTTrainer(ResumableTrainer, SFTTrainer):  # type: ignore[misc]
         check_setup(self, pipeline, custom_collator=custom_collator)
         batches.check_after_model(custom_collator=custom_collator)
         add_stop_tokens(self.model.generation_config, pipeline)
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute TRL's loss, and keep the losses of the tokens, which its forward pass gives anyway."""
+
+        def watched_model(*model_args: Any, **model_inputs: Any) -> Any:
+            outputs = model(*model_args, **model_inputs)
+            if self.model.training and self.compute_loss_func is None and self.label_smoother is None:
+                self.token_losses = _token_losses(outputs, self.args.loss_type)
+            return outputs
+
+        return super().compute_loss(watched_model, inputs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Save the model with a generation config that stops where the trained replies end."""
@@ -80,6 +94,14 @@ class StatefulSFTTrainer(ResumableTrainer, SFTTrainer):  # type: ignore[misc]
             if output is not None:
                 outputs[index] = self.accelerator.pad_across_processes(output, dim=0, pad_index=UNTRAINED)
         return loss, *outputs
+
+
+def _token_losses(outputs: Any, loss_type: str) -> torch.Tensor:
+    """Return the loss of each trained token, row by row, from the outputs of TRL's fused head."""
+    log_probs: torch.Tensor = outputs.log_probs.detach()[outputs.label_mask].float()
+    if loss_type == "dft":  # This loss weights each token by its own probability.
+        return -log_probs * log_probs.exp()
+    return -log_probs
 
 
 def _placeholder_dataset(has_images: bool) -> Dataset:

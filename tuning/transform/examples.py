@@ -6,13 +6,12 @@ sequence, and a preference pair would have two. However many it has, it is cut, 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from tuning.arrays import Ints
-from tuning.sources.places import Place, Places
+from tuning.sources.places import CompactPlaces, Place
 from tuning.transform.document import Images
 from tuning.transform.tokens.flat import Tokens
 
@@ -44,19 +43,14 @@ def columns_of(sequence: str) -> SequenceColumns:
 class Origin(NamedTuple):
     """The row that an example was made of."""
 
-    chunk_places: Places
-    """Gives the places of the rows in its chunk. The cache knows no paths, so these come from the source."""
+    chunk_places: CompactPlaces
+    """The places of the rows in its chunk. The cache knows no paths, so these come from the source."""
     row: int
     """The row's position within its chunk, from 0."""
 
     def place(self) -> Place:
-        """The row's file and line. The chunk may have to be read again to tell."""
-        return _places_in(self.chunk_places)[self.row]
-
-
-@lru_cache(maxsize=8)
-def _places_in(chunk_places: Places) -> Sequence[Place]:
-    return chunk_places()
+        """The row's file and line."""
+        return self.chunk_places[self.row]
 
 
 @dataclass(slots=True)

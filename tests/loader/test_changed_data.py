@@ -1,0 +1,195 @@
+"""A resume on data that has changed: refused, continued or restarted."""
+
+import json
+import random
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.support import flat, numbered, numbers, write_jsonl
+from tuning import TuningError
+
+
+def write_rows(name, rows):
+    return write_jsonl(name, [{"input_ids": [row] * (2 + row % 7)} for row in rows])
+
+
+def saved(loader, name="records.npz"):
+    loader.save_records(Path(name))
+    return loader.state_dict(), Path(name)
+
+
+def resumed(data, checkpoint, batch_size=1):
+    loader = data.dataloader(batch_size, epochs=None)
+    loader.resume(*checkpoint)
+    return loader
+
+
+def held_out(data):
+    return set(flat(data.dataloader(4, "validation")))
+
+
+def edited(rows, rng, unused):
+    """Some rows deleted, some replaced, some repeated, some appended, and all reordered."""
+    kept = [next(unused) if rng.random() < 0.1 else row for row in rows if rng.random() > 0.1]
+    result = kept + [next(unused) for _ in range(rng.randrange(8))] + rng.sample(kept, rng.randrange(3))
+    rng.shuffle(result)
+    return result
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_pass_that_is_edited_twice_trains_each_of_its_present_rows_once(quick, small_windows, seed):
+    rng, unused = random.Random(seed), iter(range(1100, 2000))
+    weights = rng.choice([({}, {}), ({"sampling": 3}, {"sampling": 1}), ({"sampling": 1}, {"sampling": 2})])
+    split = rng.choice([{"validation": 0.2, "train": 0.8}, {"validation": 12}, {"validation": 0.2, "train": 0.6}])
+    settings = {"packing": rng.random() < 0.5, "max_seq_length": 20, "on_changed_data": "continue", "seed": seed}
+
+    def opened():
+        shutil.rmtree(".cache", ignore_errors=True)
+        return quick(
+            {"data_paths": "a.jsonl", "split": split, **weights[0]}, {"data_paths": "b.jsonl", **weights[1]}, **settings
+        )
+
+    def take(loader, most):
+        """Take batches of one draw for as long as `a` is in its first pass."""
+        for _, batch in zip(range(most), loader, strict=False):
+            trained.extend(flat([batch]))
+            if loader.position.datasets[0].passes:
+                return
+
+    rows = list(range(1000, 1060))
+    write_rows("a.jsonl", rows), numbered("b.jsonl", 15, 2000)
+    data, trained = opened(), []
+    first_train, first_held_out = set(numbers(data.dataset())), held_out(data)
+    b_alone = [row for row in flat(data.dataloader(1, epochs=None), 3000) if row >= 2000]
+    take(loader := data.dataloader(1, epochs=None), rng.randrange(5))
+    for _ in range(2):
+        checkpoint, before = saved(loader), Counter(row for row in trained if row < 2000)
+        write_rows("a.jsonl", rows := edited(rows, rng, unused))
+        loader, start = resumed(data := opened(), checkpoint), len(trained)
+        take(loader, rng.randrange(1, 4))
+        # A plain stop, with no change, must not disturb the pass either.
+        loader = resumed(data := opened(), saved(loader))
+    take(loader, 1000)
+
+    now_held_out = held_out(data)
+    next_pass = Counter()
+    for batch in loader:
+        next_pass.update(row for row in flat([batch]) if row < 2000)
+        if loader.position.datasets[0].passes == 2:
+            break
+    present = Counter(row for row in rows if row in next_pass)
+    assert next_pass == present
+    assert Counter(row for row in trained[start:] if row < 2000) == present - before
+    assert first_train & set(rows) <= present.keys()
+    assert first_held_out & set(rows) <= now_held_out
+    assert (first_held_out | now_held_out).isdisjoint([*trained, *next_pass])
+    if split.get("train") != 0.6:
+        assert present.keys() | now_held_out == set(rows)
+    of_b = [row for row in trained if row >= 2000]
+    assert of_b == b_alone[: len(of_b)]
+
+
+@pytest.fixture
+def started(quick):
+    """Takes 8 of the rows from 1000 to 1019, and then replaces the last two and appends one."""
+
+    def start(keys=None, **settings):
+        dataset = {"data_paths": numbered("a.jsonl", 20), **(keys or {})}
+        loader = quick(dataset, **settings).dataloader(1, epochs=None)
+        flat(loader, 8)
+        checkpoint = saved(loader)
+        write_rows("a.jsonl", [*range(1000, 1018), 1100, 1101, 1102])
+        return checkpoint, lambda **more: quick(dataset | more.pop("keys", {}), **settings | more)
+
+    return start
+
+
+def test_the_refusal_has_the_counts_and_the_two_choices(started):
+    checkpoint, changed = started()
+    message = r"'a' differ.*\(3 new, 2 gone, 18 unchanged\).*on_changed_data: continue.*on_changed_data: restart"
+    with pytest.raises(TuningError, match=message):
+        resumed(changed(), checkpoint)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_restart_begins_a_new_pass_and_needs_only_the_cursor(started, streaming, caplog):
+    (state, _), changed = started(streaming=streaming)
+    loader = changed(on_changed_data="restart").dataloader(1)
+    loader.load_state_dict(state)
+    assert sorted(flat(loader)) == [*range(1000, 1018), 1100, 1101, 1102]
+    assert "It starts a new pass" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keys", "settings", "has_file", "cause"),
+    [
+        ({"max_rows": 15}, {}, True, "max_rows"),
+        ({"split": {"validation": 2, "shuffle": False}}, {}, True, "split.shuffle: false"),
+        ({}, {"streaming": True}, True, "a stream"),
+        ({}, {}, False, "a trainer's checkpoint"),
+    ],
+)
+def test_where_continue_is_refused_restart_is_offered_and_works(started, keys, settings, has_file, cause):
+    (state, file), changed = started(keys, **settings)
+    with pytest.raises(TuningError, match=f"on_changed_data: restart.*`continue` can't be used.*{cause}"):
+        resumed(changed(on_changed_data="continue"), (state, file if has_file else None))
+    assert flat(resumed(changed(on_changed_data="restart"), (state, None)), 3)
+
+
+@pytest.mark.parametrize("policy", ["continue", "restart"])
+def test_neither_choice_covers_the_split_or_the_seed(started, policy):
+    checkpoint, changed = started({"split": {"validation": 4}})
+    with pytest.raises(TuningError, match="through its `split`"):
+        resumed(changed(on_changed_data=policy, keys={"split": {"validation": 6}}), checkpoint)
+    with pytest.raises(TuningError, match="seed was 42 and is 1"):
+        resumed(changed(on_changed_data=policy, seed=1), checkpoint)
+
+
+def test_a_continued_pass_resumes_with_the_default_but_not_without_its_digests(started):
+    checkpoint, changed = started({"split": {"validation": 4}})
+    loader = resumed(changed(on_changed_data="continue"), checkpoint)
+    flat(loader, 2)
+    later = saved(loader, "later.npz")
+    assert flat(resumed(changed(), later), 30) == flat(loader, 30)
+    for file in (None, checkpoint[1]):
+        with pytest.raises(TuningError, match="digests of what it had drawn aren't at hand"):
+            resumed(changed(), (later[0], file))
+    later[1].write_bytes(later[1].read_bytes()[:-40])
+    with pytest.raises(TuningError, match=r"later\.npz is damaged"):
+        resumed(changed(), later)
+
+
+def test_a_dataset_that_changes_while_it_rests_goes_on_when_it_comes_back(quick):
+    def opened(weight):
+        datasets = {"data_paths": "a.jsonl", "sampling": weight}, {"data_paths": "b.jsonl", "sampling": 1}
+        return quick(*datasets, on_changed_data="continue")
+
+    numbered("a.jsonl", 10), numbered("b.jsonl", 50, 2000)
+    trained = flat(loader := opened(1).dataloader(1, epochs=None), 8)
+    flat(loader := resumed(opened(0), saved(loader)), 3)
+    numbered("a.jsonl", 12)
+    trained += flat(resumed(opened(1), saved(loader, "later.npz")), 16)
+    assert sorted(row for row in trained if row < 2000) == list(range(1000, 1012))
+
+
+def test_the_refusal_names_the_dataset_from_which_deduplication_carried_a_change(quick):
+    datasets = numbered("a.jsonl", 5), numbered("b.jsonl", 9, 2000)
+    checkpoint = saved(quick(*datasets, deduplicate=True).dataloader(1))
+    write_rows("a.jsonl", [*range(1000, 1005), 2003])
+    with pytest.raises(TuningError, match=r"'b' differ.*not its rows \(0 new, 1 gone.*carried the change in 'a' into"):
+        resumed(quick(*datasets, deduplicate=True), checkpoint)
+
+
+def test_a_cursor_of_version_1_restarts_and_says_that_rows_may_change_sides(started, caplog):
+    (state, _), changed = started({"split": {"validation": 4}})
+    cursor = json.loads(state["cursor"]) | {"version": 1}
+    [dataset] = cursor["fingerprint"]["datasets"]
+    cursor["fingerprint"]["datasets"] = [{key: dataset[key] for key in ("name", "share", "digests")}]
+    checkpoint = {"cursor": json.dumps(cursor)}, None
+    with pytest.raises(TuningError, match=r"a corrected result may be the cause.*on_changed_data: restart"):
+        resumed(changed(), checkpoint)
+    assert len(set(flat(resumed(changed(on_changed_data="restart"), checkpoint), 17))) == 17
+    assert "rows may change sides" in caplog.text
