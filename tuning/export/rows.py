@@ -43,8 +43,8 @@ def write_rows(pipeline: Pipeline, folder: Path, epochs: int) -> dict[str, int]:
         )
     if with_stray_results:
         log.warning(
-            f"{len(with_stray_results):,} row(s) have a tool's result that answers no call, and a hosted service may refuse "
-            f"them: {first_few(with_stray_results, 5)}"
+            f"{len(with_stray_results):,} row(s) have a tool's result that answers no call, and a hosted service may "
+            f"refuse them: {first_few(with_stray_results, 5)}"
         )
     return counts
 
