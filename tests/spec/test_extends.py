@@ -169,3 +169,39 @@ datasets:
 def test_the_seed_of_training_seeds_the_data_as_the_flag_does(load, text, seeds):
     config = load(text)
     assert (config.training["seed"], config.dataprocessor.seed) == seeds
+
+
+def test_a_seed_of_the_data_holds_when_another_layer_seeds_the_training():
+    write("base.yaml", "training: {seed: 1, data_seed: 2}\ndatasets: [{data_paths: a.jsonl}]")
+    extending = DataConfig.from_file(write("run.yaml", "extends: base.yaml\ntraining: {seed: 3}"))
+    for config in (extending, DataConfig.from_file("base.yaml", ["training.seed=3"])):
+        assert (config.training["seed"], config.dataprocessor.seed) == (3, 2)
+    assert DataConfig.from_file("base.yaml", ["training.seed=3", "training.data_seed=null"]).dataprocessor.seed == 3
+
+
+def test_fms_shortcuts_add_to_the_handlers_and_the_split_of_a_base(load):
+    maths, web = load("datasets: [{name: web, rename_columns: {a: b}}, {name: maths.v2, shuffle: false}]").datasets
+    assert [handler.name for handler in web.data_handlers] == ["rename_columns", "h"]
+    assert maths.split.shuffle is False
+
+
+def test_set_replaces_a_mapping_whole_and_reads_values_as_a_file_does(load):
+    config = load(
+        "training: {lr_scheduler_kwargs: {a: 1}, fsdp_config: {a: 1}}",
+        "training.lr_scheduler_kwargs={b: 2}",
+        "training.fsdp-config.b=2",
+        "datasets.web.data_handlers.0.arguments.context=5",
+        "datasets.web.chat_template_kwargs.system=false",
+        "datasets.web.columns={text: 007}",
+    )
+    web = config.datasets[1]
+    assert (config.training["lr_scheduler_kwargs"], config.training["fsdp_config"]) == ({"b": 2}, {"a": 1, "b": 2})
+    assert web.data_handlers[0].arguments == {"n": 1, "context": 5}
+    assert (web.chat_template_kwargs, web.columns.text) == ({"system": False}, "007")
+
+
+def test_set_reaches_a_single_value_as_item_0():
+    write("run.yaml", "datasets: {name: a, data_paths: a.jsonl, data_handlers: {name: h}}")
+    overrides = ["datasets.a.data_paths.0=b.jsonl", "datasets.a.data_handlers.0.arguments.n=2"]
+    [dataset] = DataConfig.from_file("run.yaml", overrides).datasets
+    assert (dataset.data_paths, dataset.data_handlers[0].arguments) == (["b.jsonl"], {"n": 2})

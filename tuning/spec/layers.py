@@ -14,12 +14,17 @@ from tuning.spec.dataset import default_name
 from tuning.spec.fms import translated
 from tuning.spec.locations import expanded
 from tuning.spec.model import text_keys
-from tuning.spec.training import TEXT_KEYS, with_data_keys_moved
+from tuning.spec.training import TEXT_KEYS, keys_of_flag, with_data_keys_moved
 from tuning.spec.yaml_file import ConfigSource, Keys, parse_value, read_values
 
 _FREE_PREFIX = "x-"
 # A few files that each extend the next one twice would otherwise be read billions of times.
 _MOST_FILES = 100
+# What these keys of a dataset mean depends on other keys, which may stand in another layer. For example,
+# `rename_columns` adds to `data_handlers`, and `shuffle` to `split`. So they are translated only after the merge.
+_TRANSLATED_LAST = ("rename_columns", "retain_columns", "data_handlers", "shuffle")
+# Under these keys, a single value stands for a list of one.
+_ONE_OR_MANY = ("data_paths", "validation_paths", "data_handlers", "add_special_tokens")
 
 
 @dataclass
@@ -116,10 +121,24 @@ class _Reader:
 
 def _in_our_spelling(values: dict[str, Any], source: ConfigSource) -> Any:
     """Translate a layer before it is merged, since another may spell the same key in another way."""
+    kept_back = []
+    for dataset in _dataset_mappings(values):
+        kept_back.append({key: dataset.pop(key) for key in _TRANSLATED_LAST if key in dataset})
     try:
-        return with_data_keys_moved(translated(values, source.moves), source.moves)
+        values = with_data_keys_moved(translated(values, source.moves), source.moves, is_layer=True)
     except PydanticCustomError as error:
         raise TuningError(f"{source.place((error.context or {})['keys'])}: {error.message()}") from None
+    for dataset, entries in zip(_dataset_mappings(values), kept_back, strict=True):
+        dataset.update(entries)
+    return values
+
+
+def _dataset_mappings(values: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return those of a layer's datasets that are mappings. A single one needn't be in a list."""
+    datasets = values.get("datasets")
+    if not isinstance(datasets, list):
+        datasets = [datasets]
+    return [dataset for dataset in datasets if isinstance(dataset, dict)]
 
 
 def _merged(under: _Entry, over: _Entry, keys: Keys) -> _Entry:
@@ -171,15 +190,13 @@ def _assign(root: _Entry, assignment: str) -> None:
     if not equals or not all(dotted.split(".")):
         raise TuningError(f"--set takes KEY=VALUE, as in datasets.maths.sampling=3; found {dotted!r:.60}.")
     source = ConfigSource(flag=f"--set {dotted}")
-    *parents, last = dotted.split(".")
-    value = parse_value(text, is_text=last in text_keys() | TEXT_KEYS)
+    keys = dotted.split(".")
+    if keys[0] == "training" and len(keys) > 1:  # The flag may be one that stands for a key of `dataprocessor`.
+        keys[:2] = map(str, keys_of_flag(keys[1]))
+    value = parse_value(text, keys, text_keys() | TEXT_KEYS)
 
-    if parents == ["training"]:  # The key may be one that stands for a key of `dataprocessor`.
-        layer = _Entry.of(_in_our_spelling({"training": {last: value}}, source), source)
-        root.value = _merged(root, layer, ()).value
-        return
     with located(source.flag):
-        entry, rest = root, dotted
+        entry, rest = root, ".".join(keys)
         while rest:
             entry, rest = _step_into(entry, rest, source, is_datasets=entry is _datasets_in(root))
     vars(entry).update(vars(_Entry.of(value, source)))
@@ -193,6 +210,8 @@ def _step_into(entry: _Entry, dotted: str, source: ConfigSource, *, is_datasets:
     """Return the item that the start of `dotted` names, and the rest of `dotted`. A missing key is added."""
     key, _, rest = dotted.partition(".")
     if not isinstance(entry.value, list):
+        if key == "0" and entry.keys and entry.keys[-1] in _ONE_OR_MANY:
+            return entry, rest
         if not isinstance(entry.value, dict):
             entry.value = {}
         return entry.value.setdefault(key, _Entry(None, source, ())), rest

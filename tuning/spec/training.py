@@ -28,10 +28,16 @@ _DATA_KEYS: dict[str, Keys] = {
 }
 
 
-def with_data_keys_moved(given: Any, moves: Moves) -> Any:
+def keys_of_flag(written: object) -> Keys:
+    """Return the keys under which a config keeps a flag of `training`, which may be written with hyphens."""
+    name = str(written).replace("-", "_")
+    return _DATA_KEYS.get(name, ("training", name))
+
+
+def with_data_keys_moved(given: Any, moves: Moves, *, is_layer: bool = False) -> Any:
     """Move the flags that decide the data out of `training`, so that `inspect` and `prepare` obey them too.
 
-    As on the command line, a flag may have hyphens, and `seed` seeds the data unless that has a seed of its own.
+    `seed` seeds the data too, unless that has a seed of its own. One layer of a config can't tell whether it has.
     """
     if not isinstance(given, Mapping) or not isinstance(given.get("training"), Mapping):
         return given
@@ -42,8 +48,7 @@ def with_data_keys_moved(given: Any, moves: Moves) -> Any:
     values = {**given, "dataprocessor": settings, "training": training}
 
     for written, value in given["training"].items():
-        name = str(written).replace("-", "_")
-        keys = _DATA_KEYS.get(name, ("training", name))
+        keys = keys_of_flag(written)
         holder = values if len(keys) == 1 else values[str(keys[0])]
         if holder.get(keys[-1]) not in (None, value):
             raise mistake(
@@ -52,7 +57,7 @@ def with_data_keys_moved(given: Any, moves: Moves) -> Any:
         holder[keys[-1]] = value
         if keys != ("training", written):
             moves[keys] = ("training", written)
-    if training.get("seed") is not None and settings.get("seed") is None:
+    if not is_layer and training.get("seed") is not None and settings.get("seed") is None:
         settings["seed"] = training["seed"]
         moves["dataprocessor", "seed"] = ("training", "seed")
     return values

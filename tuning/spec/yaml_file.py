@@ -124,12 +124,15 @@ def read_values(path: Path, text_keys: Collection[str]) -> tuple[Any, ConfigSour
         raise TuningError(f"{path}: not a valid config: {first_line}.") from error
 
 
-def parse_value(text: str, *, is_text: bool) -> Any:
-    """Read one value from the command line as YAML. What is no YAML, or is meant as text, stays as it was typed."""
+def parse_value(text: str, keys: Sequence[str], text_keys: Collection[str]) -> Any:
+    """Read a value from the command line, as if it stood under `keys` in a file. What is no YAML stays as typed."""
+    if any(key in _FREE_FORM for key in keys):
+        text_keys = ()
+    is_text = keys[-1] in text_keys
     try:
         _check_limits(Path("--set"), text)
         node = yaml.compose(text, _Loader)
-        value = _Loader("").construct_document(_as_typed(node, (), is_text=is_text)) if node else text or None
+        value = _Loader("").construct_document(_as_typed(node, text_keys, is_text=is_text)) if node else text or None
     except (yaml.YAMLError, ValueError):
         return text
     is_structure = isinstance(value, list | dict)
