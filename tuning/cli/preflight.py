@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate.utils import parse_flag_from_env
 from transformers import AutoConfig, AutoModel
+from transformers.integrations import get_reporting_integration_callbacks
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import ModelConfig
 
@@ -23,7 +24,7 @@ _LAUNCHER_CHOICES = {"ACCELERATE_USE_FSDP": "accelerate's FSDP", "ACCELERATE_USE
 
 def check_accelerator(given: dict[str, Any]) -> None:
     """Say so if a run falls back to the CPU, and refuse it if its flags show that it was meant for a GPU."""
-    if "use_cpu" in given or torch.accelerator.is_available():
+    if given.get("use_cpu") or torch.accelerator.is_available():
         return
     if torch.version.cuda:
         cause = f"torch is built for CUDA {torch.version.cuda}, but finds no GPU. Check the driver with nvidia-smi"
@@ -34,7 +35,7 @@ def check_accelerator(given: dict[str, Any]) -> None:
     for_gpus += [choice for variable, choice in _LAUNCHER_CHOICES.items() if parse_flag_from_env(variable)]
     if "flash" in (given.get("attn_implementation") or ""):
         for_gpus.append("flash attention")
-    if for_gpus:
+    if for_gpus and "use_cpu" not in given:  # DeepSpeed can run on the CPU, but only with `--use-cpu false`.
         raise TuningError(f"{' and '.join(for_gpus)} can't run without a GPU, and {cause}.")
     log.warning(f"training on the CPU, since {cause}. If that is what you want, pass --use-cpu")
 
@@ -60,6 +61,10 @@ def try_flags(given: dict[str, Any], model_args: ModelConfig) -> tuple[dict[str,
             Path(deepspeed).read_bytes()
     args = make_sft_config(given, has_validation=True)
     unset_hf_deepspeed_config()  # Or else ZeRO 3 would shard any model that a handler loads.
+    try:
+        get_reporting_integration_callbacks(args.report_to)
+    except ValueError as error:
+        raise TuningError(f"--report-to: {error} To report nowhere, give `none`.") from error
 
     words: dict[str, bool | str] = {"true": True, "false": False, AUTO: AUTO}
     wanted = words.get(str(args.resume_from_checkpoint).lower(), args.resume_from_checkpoint)

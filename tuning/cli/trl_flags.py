@@ -1,7 +1,9 @@
 """Read the flags of TRL's config classes from a command line or a config, and build those classes."""
 
 import argparse
+import copy
 import dataclasses
+from enum import Enum
 from functools import cache
 from typing import Any, NoReturn
 
@@ -18,6 +20,7 @@ _FIELD_TYPES = {
     for field in dataclasses.fields(config_class)
     if field.init
 }
+_FIELD_TYPES["fsdp"] = "bool | str | list[str]"  # It takes all of these, though it is declared as a str.
 # The flags of `tuning train` that are ours, and that a config's `training` may hold.
 _OWN_KEYS: dict[str, type] = {"tokenizer": str, "save_model_dir": str, "merge_adapter": bool}
 
@@ -61,7 +64,16 @@ def parse_trl_flags(words: list[str], own_flags: list[str]) -> dict[str, Any]:
             flags = [flag for action in parser._actions for flag in action.option_strings if "_" not in flag]
             raise TuningError(unknown("flag", word.partition("=")[0], own_flags + flags))
         raise TuningError(f"stray word {word!r}.")
-    return dict(vars(given))
+    return {name: _without_enums(value) for name, value in vars(given).items()}
+
+
+def _without_enums(value: Any) -> Any:
+    """Return a flag's value as it could stand in a config. The parser makes enums of a few, such as that of --debug."""
+    if isinstance(value, list):
+        return [_without_enums(item) for item in value]
+    if isinstance(value, Enum):
+        return value.value
+    return value
 
 
 @cache
@@ -95,6 +107,8 @@ def _read_key(name: str, value: object) -> dict[str, Any]:
     if isinstance(value, dict | list):
         if type(value).__name__ not in _FIELD_TYPES[name]:
             raise TuningError(f"expected a single value; found a {type(value).__name__}.")
+        if isinstance(value, list) and not all(isinstance(item, str) for item in value):
+            raise TuningError(f"expected a list of names; found {value!r:.60}.")
         return {name: value}
     if isinstance(value, bool) and "bool" in _FIELD_TYPES[name]:
         return {name: value}
@@ -105,8 +119,8 @@ def from_flags(config_class: Any, given: dict[str, Any]) -> Any:
     """Build one of TRL's config classes from those of the given flags that are its fields."""
     values = {field.name: given[field.name] for field in dataclasses.fields(config_class) if field.name in given}
     try:
-        return config_class(**values)
-    except (ValueError, ImportError) as error:
+        return config_class(**copy.deepcopy(values))  # It rewrites some mappings in place, such as `fsdp_config`.
+    except (ValueError, ImportError, OSError) as error:
         raise TuningError(f"{config_class.__name__} refuses these flags: {error}") from error
 
 
