@@ -28,6 +28,8 @@ def command(tuning, short_model):
         (["--attn-implementation", "flash_attention_2"], "flash attention can't run without a GPU"),
         (["--use-cpu", "--deepspeed", "zero.json"], "can't read the DeepSpeed config zero.json: No such file"),
         (["--use-cpu", "--deepspeed", "zero"], "SFTConfig refuses these flags"),
+        (["--use-cpu", "--fsdp", "--fsdp-config", "gone.json"], "refuses these flags: [Errno 2] No such file"),
+        (["--report-to", "tensorbord"], "--report-to: tensorbord is not supported"),
         (["--attn-implementation", "sdap"], "can't use the attention 'sdap'"),
         (["--resume-from-checkpoint"], "found no whole checkpoint"),
         (["--merge-adapter"], "no effect without --use-peft"),
@@ -49,6 +51,18 @@ def test_training_on_the_cpu_is_announced_unless_it_was_asked_for(command, caplo
     assert "on the CPU" not in caplog.text
     assert command()[0] == 0
     assert "training on the CPU, since torch" in caplog.text
+
+
+def test_training_on_the_cpu_is_announced_if_the_config_asked_for_the_opposite(command, caplog):
+    assert command("--set", "training.use_cpu=false")[0] == 0
+    assert "training on the CPU, since torch" in caplog.text
+
+
+def test_an_earlier_runs_adapter_beside_a_whole_model_is_named(command, caplog):
+    assert [command("--use-peft", "--lora-target-modules", "q_proj")[0] for _ in range(2)] == [0, 0]
+    assert "also holds" not in caplog.text
+    assert command()[0] == 0
+    assert "out also holds an earlier run's 'adapter_model.safetensors'" in caplog.text
 
 
 def test_tasks_of_srun_that_arent_ranks_are_warned_of(command, caplog, monkeypatch):

@@ -9,7 +9,8 @@ from transformers import GenerationConfig, Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl.trainer.utils import create_model_from_path
 
-from tuning.errors import TuningError, file_errors
+from tuning.errors import TuningError, file_errors, listed
+from tuning.log import log
 from tuning.trainer.failures import explain_full_disk
 
 # A saved model has one file of each of these kinds.
@@ -53,11 +54,12 @@ def save_merged_model(trainer: Trainer, base: str, options: dict[str, Any], adap
 
 
 def _versions(folder: Path) -> dict[str, int]:
-    """When each file was last written, so that one which an earlier run left isn't taken for this run's."""
+    """Return when each file was last written, so that one which an earlier run left isn't taken for this run's."""
     return {path.name: path.stat().st_mtime_ns for path in folder.glob("*") if path.is_file()}
 
 
 def _check_files(folder: Path, earlier: dict[str, int]) -> None:
+    """Refuse a folder into which a part of the model wasn't written. `earlier` are the versions from before."""
     written = {name for name, version in _versions(folder).items() if earlier.get(name) != version}
     missing = [kind for kind, names in _NEEDED_FILES.items() if written.isdisjoint(names)]
     if "model.safetensors.index.json" in written:
@@ -67,4 +69,10 @@ def _check_files(folder: Path, earlier: dict[str, int]) -> None:
         raise TuningError(
             f"training has finished, but the trainer wrote no {' and no '.join(missing)} into {folder}. Its "
             "checkpoints are unharmed."
+        )
+    # One run may have saved an adapter here and another a whole model, and `from_pretrained` would combine the two.
+    if stale := [name for name in _NEEDED_FILES["weights"] if name in earlier and name not in written]:
+        log.warning(
+            f"{folder} also holds an earlier run's {listed(stale)}, which `from_pretrained` would load too. Remove "
+            "that run's weights and config"
         )
