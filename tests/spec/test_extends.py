@@ -205,3 +205,9 @@ def test_set_reaches_a_single_value_as_item_0():
     overrides = ["datasets.a.data_paths.0=b.jsonl", "datasets.a.data_handlers.0.arguments.n=2"]
     [dataset] = DataConfig.from_file("run.yaml", overrides).datasets
     assert (dataset.data_paths, dataset.data_handlers[0].arguments) == (["b.jsonl"], {"n": 2})
+
+
+def test_the_model_and_the_paths_of_training_may_start_from_the_home_folder(load, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    config = load("model: ~/base\ntraining: {save_model_dir: '${UNSET:-~}/final'}")
+    assert (config.model, config.training["save_model_dir"]) == ("/home/me/base", "/home/me/final")

@@ -53,7 +53,10 @@ def expand_paths(values: dict[str, Any], origin: ConfigSource) -> None:
     """Expand the variable at the start of each path in a config's values."""
     for holder, keys in paths_in(values):
         with located(origin.place(keys)):
-            holder[keys[-1]] = expanded(holder[keys[-1]])
+            path = expanded(holder[keys[-1]])
+        if keys[0] in ("model", "training"):  # These stand for flags, in which a shell would have expanded a `~`.
+            path = os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises on `~nobody`)
+        holder[keys[-1]] = path
 
 
 def anchor_paths(values: dict[str, Any], origin: ConfigSource) -> None:
