@@ -8,7 +8,11 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
-from tests.support import ROOT, saved_model, stock_templates, sums, write, write_jsonl
+from tests.support import ROOT, numbered, saved_model, stock_templates, sums, write, write_jsonl
+from tuning import DataConfig
+from tuning.cli.run_file import write_run_file
+from tuning.cli.trl_flags import make_sft_config, parse_trl_flags, read_training_block
+from tuning.files import as_path
 
 pytestmark = pytest.mark.slow
 
@@ -79,12 +83,49 @@ def test_the_saved_run_has_no_secret_and_spares_the_users_own_file(tuning, run_f
     assert saved["x-recorded"]["needs_plugins"] == [str(Path("plugin.py").absolute())]
 
 
+def saved_run(data, flags=None):
+    write_run_file(Path("out"), data, "model", flags or {}, [])
+    return DataConfig.from_file("out/run.yaml")
+
+
+def test_the_flags_of_fsdp_and_those_that_are_enums_are_saved_as_they_were_given(quick, monkeypatch):
+    monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")  # SFTConfig sets it.
+    flags = parse_trl_flags(["--fsdp", "--debug", "underflow_overflow"], []) | {"fsdp_config": {"version": 2}}
+    make_sft_config(flags, has_validation=False)
+    again = read_training_block(saved_run(quick(numbered("a.jsonl", 2)), flags))
+    del again["output_dir"]
+    assert again == {"fsdp": True, "debug": ["underflow_overflow"], "fsdp_config": {"version": 2}}
+    assert make_sft_config(again, has_validation=False).fsdp is True
+
+
+def test_secrets_are_told_from_tokens_and_columns_and_their_lack_is_a_warning(quick, caplog):
+    kept = {
+        "think_token": "<think>",
+        "image_start_token": 7,
+        "column_mapping": {"password": "text"},
+        "folder": "abfs://container@account/part-?.jsonl",
+    }
+    secret = {"accessToken": "a", "password": 1234, "headers": {"Cookie": "a"}, "table": "mysql://host/db?pwd=a"}
+    data = quick(numbered("a.jsonl", 2), chat_template_kwargs=kept | secret)
+    saved = saved_run(data).dataprocessor.chat_template_kwargs
+    assert saved == kept | {"headers": {}, "table": "mysql://host/db"}
+    assert "run.yaml was saved without 'dataprocessor.chat_template_kwargs.accessToken'" in caplog.text
+
+
+def test_a_default_name_gives_no_secret_of_a_url_away(quick, tmp_path):
+    url = f"memory://me:SECRET@{tmp_path.name}"
+    as_path(f"{url}/a.jsonl").write_text('{"text": "a"}')
+    saved_run(quick(f"{url}/*.jsonl"))
+    assert "SECRET" not in Path("out/run.yaml").read_text()
+
+
 @pytest.mark.parametrize(
     ("key", "message"),
     [
         ("lerning_rate: 1", "unknown key 'lerning_rate'. Did you mean 'learning_rate'?"),
         ("max_steps: many", "invalid int value: 'many'"),
         ("max_steps: [1]", "expected a single value"),
+        ("lora_target_modules: [1]", "expected a list of names"),
         ("eval_strategy: daily", "invalid choice"),
         ("merge_adapter: 3", "expected true or false"),
         ("plugin: mine.py", "never imports code"),

@@ -9,6 +9,7 @@ from tuning.errors import file_errors, listed
 from tuning.files import is_url
 from tuning.log import log
 from tuning.processor import DataProcessor
+from tuning.spec.dataset import DataSetConfig
 from tuning.spec.locations import anchored, paths_in
 from tuning.spec.yaml_file import dump_values
 from tuning.trainer.checkpoints import AUTO
@@ -16,13 +17,16 @@ from tuning.transform.values import parsed
 
 _HEADER = "# Written by `tuning train`. To repeat the run, pass this file as --config, with another --output-dir.\n"
 _PACKAGES = ("tuning-data", "transformers", "trl")
+# This is tried on a key in snake case.
 _SECRET_KEY = re.compile(
-    r"(^|[_-])(token|secrets?|password|passwd|passphrase|credentials?|auth|authorization|storage_options|"
-    r"(api|access|account|private|secret)[_-]?key(_id)?)$",
-    re.IGNORECASE,
+    r"(^|_)(token|secrets?|password|passwd|pwd|passphrase|credentials?|auth|authorization|cookies?|storage_options|"
+    r"(api|access|account|private|secret|subscription)_?key(_id)?)$"
 )
-# These are tokens of a vocabulary.
+# A token of a vocabulary is known by its key, or by its brackets, as in `think_token: <think>`.
 _SPECIAL_TOKEN_KEY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|image)_token$")
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
+# The keys of this argument are the names of columns, which may well be `token` or `password`.
+_COLUMN_MAPPING = "column_mapping"
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 
 
@@ -30,14 +34,22 @@ def write_run_file(folder: Path, data: DataProcessor, model: str, training: dict
     """Write the file into the output folder. `training` holds the flags that were given, from whichever place."""
     values: dict[str, Any] = {"model": model, "training": _repeatable(training, folder)}
     values |= data.config.model_dump(exclude_unset=True, exclude={"model", "training"})
-    for dataset, entry in zip(data.config.datasets, values.get("datasets", []), strict=True):
-        entry["name"] = dataset.name
+    secrets: list[str] = []
+    saved_names = {}
+    for index, dataset in enumerate(data.config.datasets):
+        saved_names[dataset.name] = dataset.name
+        if _is_named_after_a_secret(dataset):
+            saved_names[dataset.name] = f"dataset-{index}"
+            secrets.append(f"datasets.{index}.name")
+        values["datasets"][index]["name"] = saved_names[dataset.name]
     for holder, keys in paths_in(values):
         holder[keys[-1]] = anchored(holder[keys[-1]], Path.cwd())
 
-    secrets: list[str] = []
     values = _without_secrets(values, "", secrets)
-    record: dict[str, Any] = {"versions": {name: version(name) for name in _PACKAGES}, "data": _describe_data(data)}
+    record: dict[str, Any] = {
+        "versions": {name: version(name) for name in _PACKAGES},
+        "data": {saved_names.get(name, name): digests for name, digests in _describe_data(data).items()},
+    }
     if plugins:
         record["needs_plugins"] = [anchored(plugin, Path.cwd()) for plugin in plugins]
     path = _free_path(folder)
@@ -75,8 +87,7 @@ def _without_secrets(value: Any, place: str, secrets: list[str]) -> Any:
         kept = {}
         for key, item in value.items():
             item_place = f"{place}.{key}".removeprefix(".")
-            is_secret = _SECRET_KEY.search(str(key)) and not _SPECIAL_TOKEN_KEY.search(str(key))
-            if is_secret and isinstance(item, str | dict | list):
+            if _is_secret(str(key), item) and not place.endswith(_COLUMN_MAPPING):
                 secrets.append(item_place)
             else:
                 kept[key] = _without_secrets(item, item_place, secrets)
@@ -85,13 +96,38 @@ def _without_secrets(value: Any, place: str, secrets: list[str]) -> Any:
         return [_without_secrets(item, f"{place}.{index}", secrets) for index, item in enumerate(value)]
     if not isinstance(value, str):
         return value
-    public = _HUB_TOKEN.sub("", value)
-    if is_url(public) and not re.search(r"\s", public):
-        public = re.sub(r"://[^/]*@", "://", public)
-        public = re.sub(r"(https?://[^?]*)\?.*", r"\1", public)  # It may be a signature. Elsewhere `?` is a wildcard.
+    public = _public_part(value)
     if public != value:
         secrets.append(f"a part of {place}")
     return public
+
+
+def _is_secret(key: str, value: object) -> bool:
+    """Tell whether a value may be a secret, by a key such as `api_key`, `X-Api-Key` or `accessToken`."""
+    key = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
+    if value is None or isinstance(value, bool) or not _SECRET_KEY.search(key):
+        return False
+    if key.endswith("_token") and (isinstance(value, int) or _SPECIAL_TOKEN.fullmatch(str(value))):
+        return False
+    return not _SPECIAL_TOKEN_KEY.search(key)
+
+
+def _public_part(text: str) -> str:
+    """Return a text without any token of the Hub's and, if it is a URL, without its login and its query."""
+    public = _HUB_TOKEN.sub("", text)
+    if not is_url(public) or re.search(r"\s", public):
+        return public
+    public = re.sub(r"(https?://)[^/]*@", r"\1", public)
+    public = re.sub(r"(https?://[^?]*)\?.*", r"\1", public)
+    # Under other schemes, a lone name before the `@` may be Azure's container, and a lone `?` is a wildcard.
+    public = re.sub(r"://[^/:]*:[^/]*@", "://", public)
+    return re.sub(r"\?\w+=.*", "", public)
+
+
+def _is_named_after_a_secret(dataset: DataSetConfig) -> bool:
+    """Tell whether a dataset has taken its default name from the login or the query of its URL."""
+    path = dataset.data_paths[0]
+    return dataset.name in path and dataset.name not in _public_part(path)
 
 
 def _free_path(folder: Path) -> Path:

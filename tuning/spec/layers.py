@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic_core import PydanticCustomError
 
-from tuning.errors import TuningError, located, unknown
+from tuning.errors import TuningError, listed, located, unknown
 from tuning.files import as_path, identity, is_url
+from tuning.log import log
 from tuning.spec.dataset import default_name
 from tuning.spec.fms import translated
 from tuning.spec.locations import expanded
@@ -93,6 +94,7 @@ class _Reader:
         if not isinstance(values, dict):
             return _Entry(values, source, ())
 
+        _warn_if_secrets_were_left_out(path, values)
         # A section that has been commented out, all but its heading, must not wipe that of a base.
         values = {key: value for key, value in values.items() if value is not None}
         values = {key: value for key, value in values.items() if not str(key).startswith(_FREE_PREFIX)}
@@ -117,6 +119,13 @@ class _Reader:
         if not isinstance(layer.value, dict):
             raise TuningError(f"{base} holds no keys.")
         return layer
+
+
+def _warn_if_secrets_were_left_out(path: Path, values: dict[str, Any]) -> None:
+    """Warn of a saved `run.yaml` that lacks values, since a handler would silently use its defaults for them."""
+    match values:
+        case {"x-recorded": {"secrets_left_out": list(places)}}:
+            log.warning(f"{path} was saved without {listed(places)}. If the run needs them, give them with --set")
 
 
 def _in_our_spelling(values: dict[str, Any], source: ConfigSource) -> Any:
