@@ -98,6 +98,12 @@ def test_the_flags_of_fsdp_and_those_that_are_enums_are_saved_as_they_were_given
     assert make_sft_config(again, has_validation=False).fsdp is True
 
 
+def test_a_flag_that_is_json_is_saved_as_a_mapping_with_its_numbers(quick):
+    flags = {"lr_scheduler_kwargs": '{"min_lr": 1e-6, "power": 1.50}', "run_name": "{mine}"}
+    saved = saved_run(quick(numbered("a.jsonl", 2)), flags).training
+    assert (saved["lr_scheduler_kwargs"], saved["run_name"]) == ({"min_lr": 0.000001, "power": 1.5}, "{mine}")
+
+
 def test_secrets_are_told_from_tokens_and_columns_and_their_lack_is_a_warning(quick, caplog):
     kept = {
         "think_token": "<think>",

@@ -1,6 +1,8 @@
 """Write `run.yaml`: the whole run as it was resolved, which gives the same run when it is passed as `--config`."""
 
+import json
 import re
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,6 @@ from tuning.spec.dataset import DataSetConfig
 from tuning.spec.locations import anchored, paths_in
 from tuning.spec.yaml_file import dump_values
 from tuning.trainer.checkpoints import AUTO
-from tuning.transform.values import parsed
 
 _HEADER = "# Written by `tuning train`. To repeat the run, pass this file as --config, with another --output-dir.\n"
 _PACKAGES = ("tuning-data", "transformers", "trl")
@@ -63,10 +64,11 @@ def write_run_file(folder: Path, data: DataProcessor, model: str, training: dict
 
 def _repeatable(training: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Return the flags without those that would make a repeat resume this run, or overwrite its model."""
-    flags = {}
+    flags = dict(training)
     for name, value in training.items():
-        is_json = isinstance(value, str) and value.startswith("{")
-        flags[name] = parsed(value) if is_json else value
+        if isinstance(value, str) and value.startswith("{"):
+            with suppress(ValueError):
+                flags[name] = json.loads(value)  # As a mapping, it can be searched for secrets.
     flags["output_dir"] = str(folder.absolute())
     flags.pop("save_model_dir", None)
     if flags.get("resume_from_checkpoint") != AUTO:
