@@ -1,4 +1,4 @@
-"""Measure preparation and the loader against TRL's, inspecting against preparing, and streaming at two sizes."""
+"""Measure preparing against TRL's, on five workloads, and how each part of the package grows with the data."""
 
 import argparse
 import itertools
@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from benchmarks.corpus import write_chats, write_tenfold
+from benchmarks.corpus import SIZE, write_chats, write_parquet, write_rewritten, write_tenfold, write_tenth
 from benchmarks.measure import Run, measure
 from benchmarks.subjects import LENGTH
+from benchmarks.workloads import SMOL, WORKLOADS
 
-PARTS = ("preparing", "inspecting", "streaming")
+PARTS = ("preparing", "scaling", "inspecting", "streaming")
 SUBJECTS = "benchmarks.subjects"
 
 
@@ -25,29 +26,59 @@ class Bench:
     folder: Path
     chats: Path
     model: str
+    """The folder of the tokenizer for all but the workloads that have their own."""
+    workloads: list[str]
 
     @cached_property
     def tenfold(self) -> Path:
         return write_tenfold(self.chats, self.folder / "tenfold.jsonl")
 
     def preparing(self) -> None:
-        cache, trl_folder = self.folder / "prepared", self.folder / "trl"
-        theirs, ours = measure(SUBJECTS, "trl", self.chats, self.model, trl_folder), self._prepare(self.chats, cache)
-        manifest = json.loads((self.folder / "export" / "manifest.json").read_text())
-        show(
-            "Tokens, ours over TRL's",
-            manifest["datasets"][self.chats.stem]["tokens"] / 1e6,
-            theirs.result / 1e6,
-            "million",
-        )
-        show("Preparing, TRL's time over ours", theirs.seconds, ours.seconds, "s")
-        show("Peak memory, ours over TRL's", ours.peak / 1e6, theirs.peak / 1e6, "MB")
-        speeds = measure(SUBJECTS, "loaders", self.chats, self.model, cache, trl_folder).result
-        show("Loading, our speed over TRL's", speeds["tuning"] / 1e6, speeds["trl"] / 1e6, "million tokens/s")
-        large = self._prepare(self.tenfold, self.folder / "large")
-        show("Ten times the data, time", large.seconds, ours.seconds, "s")
-        show("Ten times the data, private memory", large.private / 1e6, ours.private / 1e6, "MB")
-        shutil.rmtree(self.folder / "large")
+        for name in self.workloads:
+            with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+                self._against_trl(name, Path(folder))
+
+    def _against_trl(self, name: str, folder: Path) -> None:
+        workload, model, data = WORKLOADS[name], folder / "tokenizer", self.chats
+        workload.make_tokenizer(self.model, self.chats).save_pretrained(model)
+        if workload.rewrite:
+            data = write_rewritten(self.chats, folder / f"{name}.jsonl", workload.rewrite)
+        theirs = measure(SUBJECTS, "trl", data, model, folder / "trl", workload.length)
+        ours = self._prepare(data, folder / "cache", model, workload.length)
+        [counts] = json.loads((self.folder / "export" / "manifest.json").read_text())["datasets"].values()
+        show(f"{name}: trained tokens, ours over TRL's", counts["trained_tokens"] / 1e6, theirs.result / 1e6, "million")
+        show(f"{name}: preparing, TRL's time over ours", theirs.seconds, ours.seconds, "s")
+        show(f"{name}: peak memory, ours over TRL's", ours.peak / 1e6, theirs.peak / 1e6, "MB")
+        if name == "chats":
+            speeds = measure(SUBJECTS, "loaders", data, model, folder / "cache", folder / "trl").result
+            show("Loading, our speed over TRL's", speeds["tuning"] / 1e6, speeds["trl"] / 1e6, "million tokens/s")
+
+    def scaling(self) -> None:
+        """Measure what ten times the data costs, the main process's part in that, and the start on a warm cache."""
+        tenth, cache = write_tenth(self.chats, self.folder / "tenth.jsonl"), self.folder / "scaling"
+        usual, large = self._coordinate(self.chats, cache), self._coordinate(self.tenfold, cache)
+        show("Ten times the data, time", large.seconds, usual.seconds, "s")
+        show("Ten times the data, private memory", large.private / 1e6, usual.private / 1e6, "MB")
+        show("JSON Lines, the main process's share after start-up", large.result["main"], large.result["all"], "s")
+
+        self._warm_start(tenth, cache)  # This fills the cache.
+        rounds = [[self._warm_start(path, cache) for path in (self.tenfold, tenth)] for _ in range(3)]
+        most, least = map(statistics.median, zip(*rounds, strict=True))
+        show("The first batch from a warm cache, a hundred times the data", most, least, "s")
+        shutil.rmtree(cache)
+
+        parquet = write_parquet(self.tenfold, self.folder / "tenfold.parquet")
+        run = self._coordinate(parquet, cache)
+        show("Parquet, the main process's share after start-up", run.result["main"], run.result["all"], "s")
+        show("Private memory, Parquet over JSON Lines", run.private / 1e6, large.private / 1e6, "MB")
+        parquet.unlink()
+        shutil.rmtree(cache)
+
+    def _coordinate(self, data: Path, cache: Path) -> Run:
+        return measure(SUBJECTS, "coordinating", data, self.model, cache, self.folder / "export")
+
+    def _warm_start(self, data: Path, cache: Path) -> float:
+        return measure(SUBJECTS, "warm_start", data, self.model, cache, time.time(), watch=False).result["seconds"]
 
     def inspecting(self) -> None:
         """Every fortieth chat is the benchmark to keep out. Each figure is the median of runs that take turns."""
@@ -85,9 +116,9 @@ class Bench:
         end, start = (self._first_batch([self.tenfold], f"{self.folder}/tenfold-{at}.json") for at in ("end", "start"))
         show("A cold resume after the imports, end over start", end["after_imports"], start["after_imports"], "s")
 
-    def _prepare(self, chats: Path, cache: Path) -> Run:
-        data = ["--data-path", chats, "--packing", "--max-seq-length", LENGTH, "--cache-dir", cache]
-        return measure("tuning", "prepare", *data, "--model", self.model, "--output-dir", self.folder / "export")
+    def _prepare(self, chats: Path, cache: Path, model: Path, length: int) -> Run:
+        data = ["--data-path", chats, "--packing", "--max-seq-length", length, "--cache-dir", cache]
+        return measure("tuning", "prepare", *data, "--model", model, "--output-dir", self.folder / "export")
 
     def _first_batch(self, chats: list[Path], state: str = "") -> dict[str, float]:
         with tempfile.TemporaryDirectory(dir=self.folder) as cache:
@@ -103,23 +134,27 @@ class Bench:
 
 
 def show(what: str, above: float, below: float, unit: str) -> None:
-    print(f"{what}: {above / below:.2f} ({above:,.1f} / {below:,.1f} {unit})", flush=True)
+    print(f"{what}: {above / below:.3g} ({above:,.1f} / {below:,.1f} {unit})", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", choices=PARTS)
-    parser.add_argument("--chats", type=Path, help="JSON Lines of `messages`. By default 75 MB are made.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="TRL must accept its template.")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="Those to prepare.")
+    parser.add_argument("--chats", type=Path, help="JSON Lines of `messages`. By default they are made.")
+    parser.add_argument("--megabytes", type=float, default=SIZE / 1e6, help="How much is made. Default 75.")
+    parser.add_argument("--model", default=SMOL, help="For the plain chats. TRL must accept its template.")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         from transformers import AutoTokenizer
 
         # Saved, so that no measurement waits for the network.
         AutoTokenizer.from_pretrained(flags.model).save_pretrained(model := f"{name}/tokenizer")
-        bench = Bench(
-            Path(name), flags.chats.absolute() if flags.chats else write_chats(Path(name, "chats.jsonl")), model
-        )
+        if flags.chats:
+            chats = flags.chats.absolute()
+        else:
+            chats = write_chats(Path(name, "chats.jsonl"), int(flags.megabytes * 1e6))
+        bench = Bench(Path(name), chats, model, flags.workloads)
         for part in [flags.only] if flags.only else PARTS:
             getattr(bench, part)()
 

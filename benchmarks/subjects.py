@@ -11,8 +11,8 @@ from typing import Any
 LENGTH, BATCH_SIZE = 2048, 8
 
 
-def trl(chats: str, model: str, folder: str) -> int:
-    """TRL's own preparation. Returns the tokens."""
+def trl(chats: str, model: str, folder: str, length: str) -> int:
+    """TRL's own preparation. Returns the trained tokens."""
     import pyarrow.compute as pc
     from datasets import load_dataset
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -20,7 +20,7 @@ def trl(chats: str, model: str, folder: str) -> int:
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    data = {"assistant_only_loss": True, "packing": True, "max_length": LENGTH, "dataset_num_proc": os.cpu_count()}
+    data = {"assistant_only_loss": True, "packing": True, "max_length": int(length), "dataset_num_proc": os.cpu_count()}
     prepared = SFTTrainer(
         LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)),
         SFTConfig(folder, use_cpu=True, bf16=False, **data),
@@ -28,7 +28,7 @@ def trl(chats: str, model: str, folder: str) -> int:
         processing_class=tokenizer,
     ).train_dataset
     Path(folder, "files.json").write_text(json.dumps([file["filename"] for file in prepared.cache_files]))
-    return pc.sum(pc.list_value_length(prepared.data["input_ids"])).as_py()
+    return pc.sum(pc.not_equal(pc.list_flatten(prepared.data["labels"]), -100)).as_py()
 
 
 def loaders(chats: str, model: str, cache: str, trl_folder: str) -> dict[str, float]:
@@ -41,6 +41,35 @@ def loaders(chats: str, model: str, cache: str, trl_folder: str) -> dict[str, fl
     prepared = concatenate_datasets([Dataset.from_file(file) for file in files])
     theirs = DataLoader(prepared, BATCH_SIZE, shuffle=True, collate_fn=data.collator)
     return {"tuning": _speed(data.dataloader(BATCH_SIZE)), "trl": _speed(theirs)}
+
+
+def coordinating(chats: str, model: str, cache: str, export: str) -> dict[str, float]:
+    """Do as `tuning prepare` does. Returns the processor seconds from when the tokenizer is loaded."""
+    from tuning import DataConfig
+    from tuning.cli.loading import opened_without_model
+
+    settings = {"packing": True, "max_seq_length": LENGTH, "cache_dir": cache}
+    with opened_without_model(DataConfig(dataprocessor=settings, datasets=[{"data_paths": [chats]}]), model) as data:
+        from tuning.export.write import write_export
+
+        before = _processor_seconds()
+        write_export(data.pipeline, Path(export), 1)
+        after = _processor_seconds()
+    return {name: after[name] - before[name] for name in after}
+
+
+def _processor_seconds() -> dict[str, float]:
+    import psutil
+
+    workers = sum(child.cpu_times().user + child.cpu_times().system for child in psutil.Process().children())
+    return {"main": time.process_time(), "all": time.process_time() + workers}
+
+
+def warm_start(chats: str, model: str, cache: str, started: str) -> dict[str, float]:
+    """Take the first batch of prepared data. `started` is when the process was."""
+    data = _open([chats], model, cache)
+    next(iter(data.dataloader(BATCH_SIZE)))
+    return {"seconds": time.time() - float(started)}
 
 
 def first_batch(model: str, cache: str, started: str, state: str, *chats: str) -> dict[str, float]:
@@ -91,5 +120,7 @@ def _size(folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    subjects = {subject.__name__: subject for subject in (trl, loaders, first_batch, whole_stream)}
+    subjects = {
+        subject.__name__: subject for subject in (trl, loaders, coordinating, warm_start, first_batch, whole_stream)
+    }
     print(json.dumps(subjects[sys.argv[1]](*sys.argv[2:])))

@@ -124,6 +124,7 @@ def table_under(page, heading):
 
 SECTIONS = {
     "ProcessorConfig": "## `dataprocessor`",
+    "Stage": "### Each of `schedule`",
     "Decontaminate": "### `decontaminate`",
     "DataSetConfig": "## Each of `datasets`",
     "Split": "### `split`",

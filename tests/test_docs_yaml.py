@@ -208,6 +208,16 @@ def only_what_follows_the_marker_is_trained(text, tokenizer):
     assert rows_of(data, "rows")["dropped"] == {"without the response_template": 1}
 
 
+@checks("steering.md", "Changing the mix")
+def maths_joins_late_and_then_has_four_fifths_of_the_tokens(text, tokenizer):
+    for name in ("web", "maths"):
+        write_jsonl(f"{name}.jsonl", [{"text": f"Line {n}."} for n in range(10)])
+
+    first, second = load(text, tokenizer).report(batch_size=1)["schedule"]
+    assert (first["shares"], second["shares"]) == ({"web": 1, "maths": 0}, {"web": 0.2, "maths": 0.8})
+    assert second["step"] == pytest.approx(9e9 / len(tokenizer("Line 0." + EOS)["input_ids"]))
+
+
 @checks("vision.md", "Rows")
 def the_template_builds_the_path_of_an_image(text, _):
     image = png(picture(1))

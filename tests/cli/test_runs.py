@@ -151,8 +151,16 @@ def test_the_other_commands_use_the_files_model_and_batch_size(tuning, run_file)
     assert "name a model" in tuning("inspect", "--data-path", "words-0.jsonl")[2]
 
 
-def test_validate_fails_on_a_missing_path_only_if_it_is_strict(tuning):
-    write("run.yaml", "datasets: [{data_paths: ./gone.jsonl}]")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "datasets: [{data_paths: ./gone.jsonl}]",
+        "datasets: [{data_paths: here.jsonl}]\ndataprocessor: {decontaminate: {data_paths: ./gone.jsonl}}",
+        "datasets: [{data_paths: here.jsonl}]\ntraining: {deepspeed: gone.json}",
+    ],
+)
+def test_validate_fails_on_a_missing_path_only_if_it_is_strict(tuning, text):
+    write("run.yaml", text), write("here.jsonl", "")
     assert [tuning("validate", "run.yaml", *more)[0] for more in ([], ["--strict"])] == [0, 1]
 
 

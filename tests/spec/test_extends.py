@@ -137,6 +137,10 @@ def test_a_mistake_in_set_names_that_flag(load, override, message):
         load("", override)
 
 
+def test_a_default_name_holds_no_secret_of_a_url():
+    assert DataConfig.from_path("https://me:PW@example.org/a.jsonl?sig=X").datasets[0].name == "a"
+
+
 def test_only_the_start_of_a_path_reads_the_environment(monkeypatch):
     monkeypatch.setenv("DATA", "/big/disk")
     monkeypatch.setenv("EMPTY", "")

@@ -20,6 +20,16 @@ class Errand(Protocol[Result]):
         """Say what the work is on, in a message."""
 
 
+class Nothing:
+    """An errand that does nothing, but makes a worker ready for errands."""
+
+    def run(self) -> None:
+        pass
+
+    def describe(self) -> str:
+        return "getting ready"
+
+
 class Outcome(NamedTuple, Generic[Result]):
     """How some work went. What failed in a worker is done again by its caller, which then raises any error itself."""
 
@@ -68,6 +78,9 @@ class Executor:
 
     def start(self) -> None:
         """Start any workers now, so that they are ready for the first job."""
+
+    def unload(self) -> None:
+        """Have any workers give back the memory that jobs took, now that no more are coming."""
 
     def close(self) -> None:
         """Give up any workers and their jobs. The executor may be used again."""

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import loky
 from loky.backend import resource_tracker
 
-from tuning.cache.errands import Errand, Outcome, Result
+from tuning.cache.errands import Errand, Nothing, Outcome, Result
 from tuning.cache.folder import code_versions
 from tuning.cache.job import Job
 from tuning.cache.remote import JOBS_PER_WORKER, RETRIES, WORKER_ENVIRONMENT, Parcel, Remote, unpacked, work
@@ -54,7 +54,7 @@ class Pool(Remote):
 
     def start(self) -> None:
         if not self._pool:
-            self._start(_Nothing())
+            self._start(Nothing())
 
     def _share(self, data: bytes) -> object:
         path = self._own_folder() / uuid.uuid4().hex
@@ -106,16 +106,6 @@ class Pool(Remote):
                 "To see where a handler crashes, set it to 1."
             )
         return future.result()
-
-
-class _Nothing:
-    """An errand that only makes the pool start its workers."""
-
-    def run(self) -> None:
-        pass
-
-    def describe(self) -> str:
-        return "their start"
 
 
 class _WarmUp(NamedTuple):

@@ -1,5 +1,6 @@
 """What a process pool and Ray have in common: a recipe is sent once, and a bounded number of jobs are under way."""
 
+import gc
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -8,12 +9,13 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import cache, lru_cache
 from pickle import loads
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import cloudpickle
+import pyarrow as pa
 
 from tuning.cache import by_value
-from tuning.cache.errands import Errand, Executor, Outcome, Pending, Result
+from tuning.cache.errands import Errand, Executor, Nothing, Outcome, Pending, Result
 from tuning.cache.folder import code_versions
 from tuning.cache.job import Job, Report
 from tuning.errors import described
@@ -22,6 +24,7 @@ from tuning.transform.recipe import Recipe
 WORKER_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     **dict.fromkeys(("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own allocator couldn't use the memory that the others have freed.
 }
 JOBS_PER_WORKER = 3
 RETRIES = 3
@@ -51,6 +54,19 @@ class _SentJob(NamedTuple):
         return self.job.describe()
 
 
+class _Plain(NamedTuple, Generic[Result]):
+    """An errand that needs no recipe. Such errands come after all jobs, so they make room for themselves."""
+
+    errand: Errand[Result]
+
+    def run(self) -> Result:
+        _unload_recipes()
+        return self.errand.run()
+
+    def describe(self) -> str:
+        return self.errand.describe()
+
+
 class Remote(Executor, ABC):
     """An executor whose jobs run in other processes. A recipe that can't be sent there has its jobs run here."""
 
@@ -67,19 +83,27 @@ class Remote(Executor, ABC):
             if is_first:
                 self._parcels[id(recipe)] = self._parcel(recipe)
             if parcel := self._parcels[id(recipe)]:
-                pending = self.send(_SentJob(parcel, job))
+                pending = self._send(_SentJob(parcel, job))
                 if is_first:
                     self._warm_up(parcel, job)
                 return pending
         return super().submit(recipe, job)
 
     def send(self, errand: Errand[Result]) -> Pending[Result]:
+        return self._send(_Plain(errand))
+
+    def _send(self, errand: Errand[Result]) -> Pending[Result]:
         with self._lock:
             while len(self._recent) >= self.in_flight:
                 wait([self._recent.popleft()])
             future = self._start(errand)
             self._recent.append(future)
         return Pending(future.done, cache(lambda: self._finish(future, errand)))
+
+    def unload(self) -> None:
+        if self._parcels:
+            for _ in range(self.workers):
+                self.send(Nothing())
 
     def close(self) -> None:
         self._shared_encoder = None
@@ -133,6 +157,14 @@ def unpacked(parcel: Parcel) -> Recipe:
     """The recipe in a parcel. A worker loads each part of it once."""
     recipe: Recipe = _loaded(parcel.fetch, parcel.recipe)
     return replace(recipe, encoder=_loaded(parcel.fetch, parcel.encoder))
+
+
+def _unload_recipes() -> None:
+    """Free a worker's tokenizers and engines, which are most of its memory, for work that needs none."""
+    if _loaded.cache_info().currsize:
+        _loaded.cache_clear()
+        gc.collect()
+        pa.system_memory_pool().release_unused()
 
 
 @lru_cache(maxsize=32)

@@ -24,8 +24,8 @@ from tuning.cache.job import Job, Report, Terms
 from tuning.cache.receipts import Receipts
 from tuning.errors import Unskippable
 from tuning.findings import Finding, announce
-from tuning.sources.chunk import Chunk
-from tuning.sources.parts import Part, Stretch, read_ahead, stretches
+from tuning.sources.chunk import Chunk, chunk_bytes
+from tuning.sources.parts import Part, Stretch, in_runs, read_ahead, stretches
 from tuning.transform.index import index_digest
 from tuning.transform.recipe import Recipe
 
@@ -35,6 +35,9 @@ Result = TypeVar("Result")
 _LOOKAHEAD = 32
 # A chunk that a long row has made this large is not held in memory beside others.
 _LARGE_BYTES = 16 << 20
+# Each job and each receipt costs this process a millisecond. Beyond so many parts, one stands for several chunks.
+_MANY_PARTS = 256
+_CHUNKS_PER_JOB = 4
 # A part is divided among workers only if it is so large that some of them would get fewer jobs than this.
 _JOBS_PER_WORKER = 4
 # Each stretch reads past those before it. With more than this many, that would take longer than the work itself.
@@ -100,6 +103,8 @@ class ChunkWriter:
         Jobs are submitted ahead of the chunk that is due. A job passes over a chunk that another process has claimed,
         so ranks that share a cache share the work. With `holds_batches`, each chunk comes with its file's content.
         """
+        if len(parts) > _MANY_PARTS:
+            parts = list(in_runs(parts, _CHUNKS_PER_JOB * chunk_bytes()))
         total_size = sum(part.size for part in parts)
         waiting: deque[_Step] = deque()
         for part, chunks in read_ahead(parts, lambda part: not self._workers_read(part)):

@@ -67,6 +67,7 @@ def open_datasets(
             split.append(read_and_split(one, writer, cache, settings.seed, cuts.get(one.config.name)))
             announce_layout(split[-1].tally)
 
+    executor.unload()  # Its workers are still there if an export is to follow.
     prepared = select_all(split, selector, settings)
     for dataset in prepared:
         announce_counts(dataset.tally)

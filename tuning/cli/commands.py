@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `validate` answer at once."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -10,11 +12,12 @@ from typer import Argument, Option
 from tuning.cli.flags import DataFlags, Model, Tokenizer, set_log_level, with_data_flags
 from tuning.cli.inspect import inspect_data, inspect_run
 from tuning.cli.loading import model_to_use, opened_without_model
-from tuning.errors import TuningError, file_errors, printable
+from tuning.errors import TuningError, file_errors, located, printable
 from tuning.experimental import check_type
 from tuning.files import as_path
 from tuning.log import SPEAKS, log
 from tuning.spec.config import PRESETS, DataConfig, preset_text
+from tuning.spec.dataset import DataSetConfig
 
 app = typer.Typer(
     help="Turn a data config, a preset or one path into training batches for a language model.",
@@ -171,6 +174,18 @@ def train(
         print(closing_lines)
 
 
+@contextmanager
+def _finding_files(place: str, *, strict: bool) -> Iterator[None]:
+    """Unless `strict`, only warn of a file that isn't found. It may be on another machine."""
+    try:
+        with located(place):
+            yield
+    except TuningError as error:
+        if strict:
+            raise
+        log.warning(str(error))
+
+
 @app.command()
 @with_data_flags
 def validate(
@@ -179,7 +194,7 @@ def validate(
     strict: Annotated[bool, Option("--strict", help="Fail, and don't only warn, if a path matches nothing.")] = False,
 ) -> None:
     """Check a config without reading its data. That covers keys, values, handlers, and that its paths exist."""
-    from tuning.sources.discovery import find_sources
+    from tuning.sources.discovery import all_files, find_sources
     from tuning.transform.handlers.binding import bind_steps
 
     config = replace(flags, data_config=file or flags.data_config).config()
@@ -187,17 +202,19 @@ def validate(
     config.dataprocessor.read_chat_template()
     for index, dataset in enumerate(config.datasets):
         bind_steps(config, index)
-        try:
+        with _finding_files(config.origin.place(["datasets", index]), strict=strict):
             find_sources(dataset)
-        except TuningError as error:  # The data may be on another machine.
-            message = f"{config.origin.place(['datasets', index])}: {error}"
-            if strict:
-                raise TuningError(message) from error
-            log.warning(message)
+    if benchmarks := config.dataprocessor.decontaminate:
+        with _finding_files(config.origin.place(["dataprocessor", "decontaminate"]), strict=strict):
+            all_files(DataSetConfig(data_paths=benchmarks.data_paths))
     if config.training:  # This takes seconds, since it imports TRL.
-        from tuning.cli.trl_flags import read_training_block
+        from tuning.cli.trl_flags import check_deepspeed_file, check_lora_flags, read_training_block
 
-        read_training_block(config)
+        given = read_training_block(config)
+        with located(config.origin.place(["training"])):
+            check_lora_flags(given)
+        with _finding_files(config.origin.place(["training", "deepspeed"]), strict=strict):
+            check_deepspeed_file(given)
     names = ", ".join(dataset.name for dataset in config.datasets)
     print(printable(f"The config is valid. Datasets: {names}"))
 

@@ -11,8 +11,8 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import ModelConfig
 
-from tuning.cli.trl_flags import make_sft_config
-from tuning.errors import TuningError, described, file_errors, located
+from tuning.cli.trl_flags import check_deepspeed_file, make_sft_config
+from tuning.errors import TuningError, described, located
 from tuning.log import log
 from tuning.trainer.backends import Backend, backend_asked_for, check_backend
 from tuning.trainer.checkpoints import AUTO, Checkpoint, check_that_ranks_resume_alike, find_checkpoint
@@ -55,10 +55,7 @@ def try_flags(given: dict[str, Any], model_args: ModelConfig) -> tuple[dict[str,
 
     The SFTConfig that is built here is only a trial, since our defaults depend on whether there is validation data.
     """
-    deepspeed = str(given.get("deepspeed"))
-    if deepspeed.endswith(".json"):  # It may also be the config itself.
-        with file_errors(f"read the DeepSpeed config {deepspeed}"):
-            Path(deepspeed).read_bytes()
+    check_deepspeed_file(given)
     args = make_sft_config(given, has_validation=True)
     unset_hf_deepspeed_config()  # Or else ZeRO 3 would shard any model that a handler loads.
     try:

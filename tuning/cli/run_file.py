@@ -11,7 +11,6 @@ from tuning.errors import file_errors, listed
 from tuning.files import is_url
 from tuning.log import log
 from tuning.processor import DataProcessor
-from tuning.spec.dataset import DataSetConfig
 from tuning.spec.locations import anchored, paths_in
 from tuning.spec.yaml_file import dump_values
 from tuning.trainer.checkpoints import AUTO
@@ -36,20 +35,15 @@ def write_run_file(folder: Path, data: DataProcessor, model: str, training: dict
     values: dict[str, Any] = {"model": model, "training": _repeatable(training, folder)}
     values |= data.config.model_dump(exclude_unset=True, exclude={"model", "training"})
     secrets: list[str] = []
-    saved_names = {}
     for index, dataset in enumerate(data.config.datasets):
-        saved_names[dataset.name] = dataset.name
-        if _is_named_after_a_secret(dataset):
-            saved_names[dataset.name] = f"dataset-{index}"
-            secrets.append(f"datasets.{index}.name")
-        values["datasets"][index]["name"] = saved_names[dataset.name]
+        values["datasets"][index]["name"] = dataset.name
     for holder, keys in paths_in(values):
         holder[keys[-1]] = anchored(holder[keys[-1]], Path.cwd())
 
     values = _without_secrets(values, "", secrets)
     record: dict[str, Any] = {
         "versions": {name: version(name) for name in _PACKAGES},
-        "data": {saved_names.get(name, name): digests for name, digests in _describe_data(data).items()},
+        "data": _describe_data(data),
     }
     if plugins:
         record["needs_plugins"] = [anchored(plugin, Path.cwd()) for plugin in plugins]
@@ -124,12 +118,6 @@ def _public_part(text: str) -> str:
     # Under other schemes, a lone name before the `@` may be Azure's container, and a lone `?` is a wildcard.
     public = re.sub(r"://[^/:]*:[^/]*@", "://", public)
     return re.sub(r"\?\w+=.*", "", public)
-
-
-def _is_named_after_a_secret(dataset: DataSetConfig) -> bool:
-    """Tell whether a dataset has taken its default name from the login or the query of its URL."""
-    path = dataset.data_paths[0]
-    return dataset.name in path and dataset.name not in _public_part(path)
 
 
 def _free_path(folder: Path) -> Path:

@@ -9,7 +9,7 @@ from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 from tuning.cli.loading import open_data
 from tuning.cli.preflight import check_accelerator, check_attention, check_launcher, try_flags
 from tuning.cli.run_file import write_run_file
-from tuning.cli.trl_flags import from_flags, make_sft_config
+from tuning.cli.trl_flags import check_lora_flags, from_flags, make_sft_config
 from tuning.errors import TuningError, described, file_errors, located
 from tuning.processor import DataProcessor
 from tuning.spec.config import DataConfig
@@ -31,8 +31,7 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any], plugins:
     with file_errors(f"make {save_to}"):
         Path(save_to or ".").mkdir(parents=True, exist_ok=True)
     model_args: ModelConfig = from_flags(ModelConfig, given)
-    if not model_args.use_peft and (merges or any(name.startswith("lora_") for name in given)):
-        raise TuningError("LoRA flags have no effect without --use-peft. Add it, or leave them out.")
+    check_lora_flags(given)
     check_accelerator(given)
     check_launcher()
     loading_options, checkpoint = try_flags(given, model_args)

@@ -5,13 +5,14 @@ import copy
 import dataclasses
 from enum import Enum
 from functools import cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from transformers import HfArgumentParser
 from trl import ModelConfig, SFTConfig
 
-from tuning.errors import TuningError, located, unknown
+from tuning.errors import TuningError, file_errors, located, unknown
 from tuning.spec.config import DataConfig
 
 _FIELD_TYPES = {
@@ -113,6 +114,21 @@ def _read_key(name: str, value: object) -> dict[str, Any]:
     if isinstance(value, bool) and "bool" in _FIELD_TYPES[name]:
         return {name: value}
     return parse_trl_flags([f"--{name}={value}"], [])
+
+
+def check_lora_flags(given: dict[str, Any]) -> None:
+    """Refuse flags about an adapter if there is to be none."""
+    is_about_adapter = given.get("merge_adapter") or any(name.startswith("lora_") for name in given)
+    if is_about_adapter and not given.get("use_peft"):
+        raise TuningError("LoRA flags have no effect without --use-peft. Add it, or leave them out.")
+
+
+def check_deepspeed_file(given: dict[str, Any]) -> None:
+    """Refuse a DeepSpeed config that can't be read. transformers would take its path for base64."""
+    deepspeed = str(given.get("deepspeed"))
+    if deepspeed.endswith(".json"):  # It may also be the config itself.
+        with file_errors(f"read the DeepSpeed config {deepspeed}"):
+            Path(deepspeed).read_bytes()
 
 
 def from_flags(config_class: Any, given: dict[str, Any]) -> Any:

@@ -20,7 +20,6 @@ from tuning.files import as_path, identity, is_remote, kind_of
 from tuning.loader.pipeline import Pipeline
 from tuning.loader.sequence import ExampleSequence
 from tuning.log import log
-from tuning.order.position import DatasetPosition
 from tuning.report.plan import make_report
 
 
@@ -114,13 +113,21 @@ def _stopped_on_error(executor: Executor) -> Iterator[None]:
         raise
 
 
+def _check_cache(sequence: ExampleSequence, executor: Executor) -> None:
+    """Have workers check the cached files, which this process would otherwise do as it plans the first batches."""
+    if not executor.workers:
+        return
+    for key, draws in enumerate(sequence.mix.datasets):
+        window = draws.windows.window(key, 0, ())
+        assert window, "a pass is never empty at its start"
+        window.store.check_ahead(executor)
+
+
 def _write_split(
     sequence: ExampleSequence, executor: Executor, stage: Stage, subfolder: str, epochs: int, file_count: int | None
 ) -> tuple[list[Shard], list[int]]:
     """Write one split's shards. Gives those, and the number of examples in each epoch."""
-    if executor.workers:
-        for key, draws in enumerate(sequence.mix.datasets):
-            draws.window_at(DatasetPosition(key)).window.store.check_ahead(executor)
+    _check_cache(sequence, executor)
     epoch_sizes: list[int] = []
 
     def plans() -> Iterator[BatchPlan]:

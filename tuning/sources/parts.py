@@ -101,6 +101,42 @@ def stretches(part: Part, count: int, first_chunk: int) -> list[Stretch]:
     return [Stretch(part, first_chunk, start, end) for start, end in zip([0, *cuts], ends, strict=True)]
 
 
+def in_runs(parts: Iterable[Part], size: int) -> Iterator[Part]:
+    """Join the local parts that follow each other in a file, until they have `size` bytes. No chunk changes."""
+    run: list[Part] = []
+    for part in parts:
+        if run and not _may_follow(run, part, size):
+            yield _joined(run)
+            run = []
+        run.append(part)
+    if run:
+        yield _joined(run)
+
+
+def _may_follow(run: list[Part], part: Part, size: int) -> bool:
+    if not part.description or part.is_remote or part.stamps != run[-1].stamps:
+        return False
+    return sum(one.size for one in run) < size
+
+
+def _joined(run: list[Part]) -> Part:
+    """Return one part for some that read the same files."""
+    if len(run) == 1:
+        return run[0]
+    return Part(
+        sum(part.size for part in run),
+        partial(_chunks_of_all, [part.chunks for part in run]),
+        stamps=run[0].stamps,
+        description=" ".join(part.description for part in run),
+        detectors=run[0].detectors,
+    )
+
+
+def _chunks_of_all(readers: list[Callable[[], Iterator[Chunk]]]) -> Iterator[Chunk]:
+    for read in readers:
+        yield from read()
+
+
 def watched(part: Part, stamps: Sequence[Stamp]) -> Part:
     """Return a part that gives each chunk only if these files are still as they were."""
     return part._replace(chunks=partial(_watched_chunks, part, stamps), stamps=stamps)

@@ -46,7 +46,7 @@ def translated(given: Any, moves: Moves) -> Any:
             _translated_dataset(dataset, ("datasets", index), moves) for index, dataset in enumerate(datasets)
         ]
         for dataset in values["datasets"]:
-            with suppress(AttributeError, TypeError, KeyError):  # Its handlers are missing or malformed.
+            with suppress(AttributeError, TypeError, KeyError, ValueError):  # Its handlers are missing or malformed.
                 _lift_processor_kwargs(dataset["data_handlers"], values)
     return values
 

@@ -5,7 +5,7 @@ only where the model doesn't learn it: a made-up id that the template writes int
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tuning.errors import TuningError
@@ -23,6 +23,11 @@ class Linker:
     supplies_names: bool = False
     refuses_missing_ids: bool = False
     """Whether the template needs ids that can't be supplied, since it writes them into the reply."""
+    names_change_nothing: bool = False
+    """Whether a result renders the same with and without its name, which the template may look up by the id.
+
+    If a later turn uses that id again, the template would find the wrong call. Such results get their names.
+    """
 
     @classmethod
     def of(cls, template: ChatTemplate, variables: dict[str, Any]) -> "Linker":
@@ -54,10 +59,13 @@ class Linker:
             supplies_ids=(needs_ids or needs_either or confuses_results) and not trains_ids,
             supplies_names=needs_names,
             refuses_missing_ids=needs_ids and trains_ids,
+            names_change_nothing=render([call], [_without(result, "name")]) == render([call], [result]),
         )
 
     def __call__(self, messages: list[Message]) -> list[Message]:
         """Return the messages with the missing links. Links that the data has are kept."""
+        if self.names_change_nothing and _reuses_ids(messages):
+            return replace(self, supplies_names=True, names_change_nothing=False)(messages)
         if not (self.supplies_ids or self.supplies_names or self.refuses_missing_ids):
             return messages
         linked = list(messages)
@@ -83,6 +91,11 @@ class Linker:
             if self.supplies_names:
                 result.setdefault("name", call["function"]["name"])
         return [{**reply, "tool_calls": calls}, *results]
+
+
+def _reuses_ids(messages: list[Message]) -> bool:
+    ids = [str(call["id"]) for message in messages for call in message.get("tool_calls", ()) if "id" in call]
+    return len(set(ids)) < len(ids)
 
 
 def _confuses_results(text: str) -> bool:

@@ -137,12 +137,14 @@ class Outline:
     def _find_marked_replies(self) -> None:
         """Record the span of each `{% generation %}` block, under the reply that it belongs to.
 
-        That is the latest message with a stand-in before the block's end, if it is a reply. Otherwise it is the next
-        reply, which may be empty and so have no stand-in.
+        That is the message of the last stand-in before the block's end, if it is a reply. Otherwise it is the next
+        reply, which may be empty and so have no stand-in. A template may show a later call's name early, so only a
+        block with no stand-in of its own goes by those before it.
         """
         for start, end in self._dialect.template.marked_spans(self._conversation):
             begun = [self._message_of(found) for found in self._first_occurrences if found.start < end]
-            latest = max(begun, default=0)
+            inside = [self._message_of(found) for found in self._first_occurrences if start <= found.start < end]
+            latest = max(inside or begun, default=0)
             candidates = [reply for reply in self._replies if reply >= latest]
             if candidates:
                 index = candidates[0]
