@@ -1,4 +1,4 @@
-"""What a release has stored opens whole. Each folder beside this file is one release's samples."""
+"""What a release has stored opens whole. The folders beside this file hold the samples."""
 
 import json
 import shutil
@@ -8,9 +8,11 @@ import pyarrow as pa
 import pytest
 
 from tests.formats.write_samples import next_examples, opened, trainer, write_long_file
+from tests.formats.write_steering_samples import edit_the_data, resumed_loader
 from tests.support import history
 from tuning import TuningError
 from tuning.cache.folder import read_batch
+from tuning.report.run import make_run_report
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*/expected.json")), ids=lambda path: path.parent.name)
@@ -48,6 +50,23 @@ def test_each_export_gives_the_examples_that_its_config_did(expected):
                 next_examples(data.dataloader(1, split, epochs=1 + (split == "train"), collate_fn=list), None)
                 == examples
             )
+
+
+def test_a_continued_pass_a_ledger_and_an_export_of_rows_open(expected):
+    folder = Path(__file__).with_name("steering")
+    results = json.loads((folder / "results.json").read_text())
+    edit_the_data()
+    loader = resumed_loader(folder)
+    assert loader.position.datasets[0].left_out
+    assert next_examples(loader, len(results["next"])) == results["next"]
+
+    for step in range(1, 7):
+        rows = [row for row in results["ledger"] if row["step"] == step]
+        found = make_run_report(folder, step)["step"]["rows"]
+        assert [row | {"from_byte": None, "line_from_byte": None} for row in found] == rows
+
+    data = opened({"dataprocessor": {"shuffle": False}, "datasets": [{"data_paths": str(folder / "rows")}]})
+    assert {split: list(data.dataset(split)["labels"]) for split in results["rows"]} == results["rows"]
 
 
 def cached_chunk(given):
