@@ -6,16 +6,20 @@ Each assumption is tried on the real thing, without our code. So a failure here 
 import ast
 import inspect
 import json
+import math
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
 import tomllib
+import warnings
 from collections import defaultdict
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from types import SimpleNamespace
 
+import loky
 import pytest
 import torch
 from datasets import Dataset
@@ -64,6 +68,7 @@ TRAINER_PRIVATES = {
     "_tr_loss",
 }
 MODEL_PRIVATES = {"_attn_implementation"}
+LOKY_PRIVATES = {"_ensure_executor_running"}
 PYTHON_PRIVATES = {"_actions", "_asdict", "_exit", "_fields", "_register_atexit", "_replace"}
 
 # A step of the stock trainer has two of these rows, of four tokens each.
@@ -156,7 +161,7 @@ def test_no_private_name_of_another_package_is_used_that_these_tests_dont_know()
         defined |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         defined |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
         defined |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    assert private(used - defined) - PYTHON_PRIVATES - MODEL_PRIVATES - TRAINER_PRIVATES == set()
+    assert private(used - defined) - PYTHON_PRIVATES - LOKY_PRIVATES - MODEL_PRIVATES - TRAINER_PRIVATES == set()
 
 
 # The trainer of transformers and TRL.
@@ -421,3 +426,18 @@ atexit.register(print, "atexit")
 """
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert output.split() == ["newer", "older", "atexit"]
+
+
+@pytest.mark.slow
+def test_loky_starts_workers_without_a_call_and_replaces_one_by_the_limit_that_we_lift():
+    def set_limit(limit):
+        loky.process_executor._MAX_MEMORY_LEAK_SIZE = limit
+        loky.process_executor._MEMORY_LEAK_CHECK_DELAY = 0
+        return os.getpid()
+
+    before = set(multiprocessing.active_children())
+    with loky.ProcessPoolExecutor(1) as pool, warnings.catch_warnings(action="ignore"):
+        pool._ensure_executor_running()
+        [worker] = set(multiprocessing.active_children()) - before
+        pids = [pool.submit(set_limit, limit).result() for limit in (math.inf, math.inf, -math.inf, math.inf)]
+    assert [pid == worker.pid for pid in pids] == [True, True, True, False]

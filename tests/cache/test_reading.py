@@ -34,6 +34,8 @@ def write_rows(name, rows):
         pq.write_table(pa.Table.from_pylist(rows), name, len(rows) // 25 if name == "groups.parquet" else None)
     elif name.endswith(".json"):
         write(name, json.dumps(rows, indent=1))
+    elif name.endswith(".csv"):
+        write(name, "\n".join(["text,id", *(" ".join(map(str, row["input_ids"])) + ",x" for row in rows)]))
     else:
         write(name, gzip.compress(lines) if name.endswith(".gz") else lines)
     return name
@@ -43,7 +45,7 @@ def rows_from(first, count):
     return [{"input_ids": [n] * (2 + n % 7)} for n in range(first, first + count)]
 
 
-NAMES = ["a.jsonl", "a.jsonl.gz", "a.json", "groups.parquet", "one.parquet"]
+NAMES = ["a.jsonl", "a.jsonl.gz", "a.json", "a.csv", "groups.parquet", "one.parquet"]
 
 
 @pytest.mark.parametrize("name", NAMES[1:])
@@ -57,13 +59,17 @@ def test_the_stretches_of_a_part_have_each_of_its_chunks_once(name, count, first
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file_count", [None, 3])
-def test_an_export_of_every_format_is_the_same_from_one_process_and_from_three(quick, caplog, file_count):
+@pytest.mark.parametrize(("file_count", "many_parts"), [(None, 256), (3, 256), (None, 2)])
+def test_an_export_of_every_format_is_the_same_from_one_process_and_from_three(
+    quick, monkeypatch, caplog, file_count, many_parts
+):
     datasets = [
         {"name": name, "data_paths": [write_rows(name, rows_from(100 + 300 * number, 250))], "split": {"validation": 9}}
         for number, name in enumerate(NAMES)
     ]
     for count in (1, 3):
+        if count == 3:
+            monkeypatch.setattr("tuning.cache.writer._MANY_PARTS", many_parts)
         data = quick(*datasets, packing=True, max_seq_length=16, num_proc=count, cache_dir=f"cache{count}")
         write_export(data.pipeline, Path(f"out{count}"), 2, {"train": file_count})
     assert tree("out1") == tree("out3")

@@ -64,8 +64,11 @@ def edit_in_place(path, old, new):
     assert (after.st_size, after.st_mtime_ns, after.st_ino) == (before.st_size, before.st_mtime_ns, before.st_ino)
 
 
+@pytest.mark.parametrize("many_parts", [2, 256])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
-def test_a_warm_start_reads_only_the_start_of_an_unchanged_file(quick, name):
+def test_a_warm_start_reads_only_the_start_of_an_unchanged_file(quick, monkeypatch, name, many_parts):
+    monkeypatch.setattr("tuning.cache.writer._MANY_PARTS", many_parts)
+
     def epoch():
         assert flat(quick(name, shuffle=False, num_proc=1).dataloader(50)) == NUMBERS
 
@@ -194,5 +197,6 @@ def test_an_export_is_hashed_once_and_an_edit_to_it_is_still_refused(quick):
 def test_clearing_the_cache_removes_the_receipts(quick):
     settle(numbered("a.jsonl", 3))
     quick("a.jsonl").dataloader(1)
-    assert "cleared 2 files" in run_tuning("cache", "--clear").stdout
+    assert Receipts(Cache.at(None)).files()
+    run_tuning("cache", "--clear")
     assert not [path for path in Path(".cache").rglob("*") if path.is_file()]

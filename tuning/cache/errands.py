@@ -20,16 +20,6 @@ class Errand(Protocol[Result]):
         """Say what the work is on, in a message."""
 
 
-class Nothing:
-    """An errand that does nothing, but makes a worker ready for errands."""
-
-    def run(self) -> None:
-        pass
-
-    def describe(self) -> str:
-        return "getting ready"
-
-
 class Outcome(NamedTuple, Generic[Result]):
     """How some work went. What failed in a worker is done again by its caller, which then raises any error itself."""
 

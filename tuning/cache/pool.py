@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import math
 import multiprocessing.resource_tracker
 import os
 import shutil
@@ -15,12 +16,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import loky
 from loky.backend import resource_tracker
 
-from tuning.cache.errands import Errand, Nothing, Outcome, Result
+from tuning.cache.errands import Errand, Outcome, Pending, Result
 from tuning.cache.folder import code_versions
 from tuning.cache.job import Job
 from tuning.cache.remote import JOBS_PER_WORKER, RETRIES, WORKER_ENVIRONMENT, Parcel, Remote, unpacked, work
@@ -30,7 +31,7 @@ from tuning.transform.counts import Counts
 from tuning.transform.document import Document
 
 # Nearly every worker needs these, and a worker that starts early has the time.
-_IMPORTED_AHEAD = ("tokenizers", "tuning.sources.json_files", "tuning.sources.parsed")
+_IMPORTED_AHEAD = ("pyarrow.parquet", "tokenizers", "tuning.sources.json_files", "tuning.sources.parsed")
 
 
 class Pool(Remote):
@@ -53,8 +54,12 @@ class Pool(Remote):
         super().close()
 
     def start(self) -> None:
-        if not self._pool:
-            self._start(Nothing())
+        with self._lock, _interrupts_held():
+            if not self._pool:
+                self._make_pool()
+
+    def send(self, errand: Errand[Result]) -> Pending[Result]:
+        return super().send(_FreeToMap(errand))
 
     def _share(self, data: bytes) -> object:
         path = self._own_folder() / uuid.uuid4().hex
@@ -82,13 +87,18 @@ class Pool(Remote):
                 with suppress(BrokenExecutor):
                     return self._submit(errand)
                 log.warning("a worker process died. Its chunks go to new ones")
-            self._pool = loky.ProcessPoolExecutor(
-                self.workers, initializer=_set_up, initargs=(os.getpid(), self._own_folder()), env=WORKER_ENVIRONMENT
-            )
-            future = self._submit(errand)
-            # loky waits at exit for the jobs that are under way, before `atexit` runs. A later hook goes first.
-            threading._register_atexit(_close_at_exit, weakref.ref(self), os.getpid())  # type: ignore[attr-defined]
-            return future
+            self._make_pool()
+            return self._submit(errand)
+
+    def _make_pool(self) -> None:
+        self._pool = loky.ProcessPoolExecutor(
+            self.workers, initializer=_set_up, initargs=(os.getpid(), self._own_folder()), env=WORKER_ENVIRONMENT
+        )
+        # Submitting anything would start the workers too. But loky replaces one that has grown much since its first
+        # call, so that call should be the one that loads the tokenizer.
+        self._pool._ensure_executor_running()
+        # loky waits at exit for the jobs that are under way, before `atexit` runs. A later hook goes first.
+        threading._register_atexit(_close_at_exit, weakref.ref(self), os.getpid())  # type: ignore[attr-defined]
 
     def _submit(self, errand: Errand[Result]) -> "Future[Outcome[Result]]":
         future: Future[Outcome[Result]] = self._pool.submit(work, code_versions(), errand)
@@ -106,6 +116,19 @@ class Pool(Remote):
                 "To see where a handler crashes, set it to 1."
             )
         return future.result()
+
+
+class _FreeToMap(NamedTuple, Generic[Result]):
+    """An errand that may map the whole cache, which loky would take for a leak and answer with a new worker."""
+
+    errand: Errand[Result]
+
+    def run(self) -> Result:
+        loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
+        return self.errand.run()
+
+    def describe(self) -> str:
+        return self.errand.describe()
 
 
 class _WarmUp(NamedTuple):

@@ -15,7 +15,7 @@ import cloudpickle
 import pyarrow as pa
 
 from tuning.cache import by_value
-from tuning.cache.errands import Errand, Executor, Nothing, Outcome, Pending, Result
+from tuning.cache.errands import Errand, Executor, Outcome, Pending, Result
 from tuning.cache.folder import code_versions
 from tuning.cache.job import Job, Report
 from tuning.errors import described
@@ -67,6 +67,16 @@ class _Plain(NamedTuple, Generic[Result]):
         return self.errand.describe()
 
 
+class _Nothing:
+    """An errand whose only effect is that of being sent."""
+
+    def run(self) -> None:
+        pass
+
+    def describe(self) -> str:
+        return "freeing their memory"
+
+
 class Remote(Executor, ABC):
     """An executor whose jobs run in other processes. A recipe that can't be sent there has its jobs run here."""
 
@@ -103,7 +113,7 @@ class Remote(Executor, ABC):
     def unload(self) -> None:
         if self._parcels:
             for _ in range(self.workers):
-                self.send(Nothing())
+                self.send(_Nothing())
 
     def close(self) -> None:
         self._shared_encoder = None

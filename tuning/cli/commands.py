@@ -247,10 +247,11 @@ def cache(
 
     found = Cache.at(cache_dir)
     with file_errors(f"use the cache in {found.folder}"):
-        files = found.files() + Receipts(found).files()
-        size = sum(file.stat().st_size for file in files)
+        files = found.files()
+        with_receipts = files + Receipts(found).files()
+        size = sum(file.stat().st_size for file in with_receipts)
         if clear:
-            for file in files:
+            for file in with_receipts:
                 file.unlink()
     contents = f"{len(files):,} files, {size / 1e6:,.1f} MB"
     if clear:
