@@ -1,8 +1,8 @@
 """The fastokens engine.
 
-It gives ids but not their places in the text. In a byte-level vocabulary each token stands for a known number of
-bytes, so the places follow from adding those up. A text whose bytes don't add up is declined, as is any on which the
-engine is known to differ from the user's tokenizer.
+It gives ids but not their places in the text. In a byte-level vocabulary, and in one of SentencePiece's style, each
+token stands for a known number of bytes, so the places follow from adding those up. A text whose bytes don't add up is
+declined, as is any on which the engine is known to differ from the user's tokenizer.
 """
 
 import itertools
@@ -18,8 +18,10 @@ import numpy as np
 from tuning.arrays import Ints, Mask, offsets_of
 from tuning.transform.chat.conversation import Span
 from tuning.transform.document import Document
+from tuning.transform.tokens import sentencepiece
 from tuning.transform.tokens.flat import UNTRAINED, Tokens
 
+_NFC = {"type": "NFC"}
 _ASCII = bytes(range(128))
 # Libraries know different versions of Unicode, and so disagree on what is unassigned in Python's.
 _UNASSIGNED = {"Cn"}
@@ -35,23 +37,38 @@ class FastEngine:
         # The model holds the vocabulary, which is slow to parse and seldom needed here. It is the JSON's last key.
         head, model_key, model = definition.partition(',"model":')
         settings = json.loads(head + "}")
-        if "ByteLevel" not in json.dumps(settings["pre_tokenizer"]):
-            raise ValueError("its vocabulary is not byte-level")
-        if settings["normalizer"] not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
-            raise ValueError("its normalizer changes the text")
-        self._normalizes = settings["normalizer"] is not None
         self._splits_special_tokens = splits_special_tokens
+        self._needs_nfc = settings["normalizer"] == _NFC
         self._declined_categories = _UNASSIGNED
-        if _cuts_at_each_digit(settings):
+        self._leading_spaces = None
+        hazards = set()
+
+        is_byte_level = "ByteLevel" in json.dumps(settings["pre_tokenizer"])
+        if not is_byte_level:
+            self._leading_spaces = sentencepiece.find_leading_spaces(settings, splits_special_tokens)
+            hazards = sentencepiece.hazards(settings)
+            settings.update(normalizer=None, pre_tokenizer=None, decoder=None)
+            model = sentencepiece.with_plain_spaces(model)
+        elif settings["normalizer"] not in (None, _NFC, {"type": "Sequence", "normalizers": []}):
+            raise ValueError("its normalizer changes the text")
+        elif _cuts_at_each_digit(settings):
             _make_digits_added_tokens(settings, model)
             self._declined_categories = _UNASSIGNED | _NUMERIC  # The pre-tokenizer cut at these too.
+
         self._engine = fastokens.Tokenizer.from_json_str(json.dumps(settings)[:-1] + model_key + model)
-        self._hazards = _hazards(settings["added_tokens"])
-        self._widths = _widths(self._engine, settings["added_tokens"])
+        hazards |= _overlapping_tokens(settings["added_tokens"])
+        self._hazards = re.compile("|".join(map(re.escape, sorted(hazards)))) if hazards else None
+        self._widths = self._measure_tokens(settings["added_tokens"], is_byte_level)
 
     def encode(self, documents: Sequence[Document]) -> tuple[Tokens, Mask]:
         """A sequence for each document, and whether that sequence is good. The others are for another engine to do."""
         is_taken = [self._takes(document.text) for document in documents]
+        if self._leading_spaces:
+            documents = list(documents)
+            for number, document in enumerate(documents):
+                documents[number] = self._leading_spaces.added_to(document)
+                if documents[number] is not document and not self._takes(documents[number].text):
+                    is_taken[number] = False
         texts = [document.text if taken else "" for document, taken in zip(documents, is_taken, strict=True)]
         ids, offsets = self._encode_texts(texts)
 
@@ -70,12 +87,25 @@ class FastEngine:
                 ]
         return Tokens(ids, _labels(ids, edges, spans), offsets), np.array(is_good, bool)
 
+    def _measure_tokens(self, added_tokens: list[dict[str, Any]], is_byte_level: bool) -> Ints:
+        """Return the number of bytes of text that each token stands for, by its id."""
+        added = {token["id"]: token["content"] for token in added_tokens}
+        count = max(self._engine.vocab_size, max(added, default=0) + 1)
+        tokens = [added.get(id_) or self._engine.id_to_token(id_) or "" for id_ in range(count)]
+        if not is_byte_level:
+            in_use = {one["content"] for one in added_tokens if not (one["special"] and self._splits_special_tokens)}
+            return np.array(sentencepiece.widths(tokens, in_use), np.int32)
+        # In a byte-level vocabulary a character stands for one byte, but an added token is text.
+        widths = np.fromiter(map(len, tokens), np.int32)
+        widths[list(added)] = [len(content.encode()) for content in added.values()]
+        return widths
+
     def _takes(self, text: str) -> bool:
         if self._hazards and self._hazards.search(text):
             return False
         if text.isascii():
             return True
-        if self._normalizes and not unicodedata.is_normalized("NFC", text):
+        if self._needs_nfc and not unicodedata.is_normalized("NFC", text):
             return False
         beyond_ascii = set(text.encode().translate(None, _ASCII).decode())
         return self._declined_categories.isdisjoint(map(unicodedata.category, beyond_ascii))
@@ -117,15 +147,8 @@ def _in_bytes(document: Document) -> tuple[int, Sequence[Span]]:
     return len(text.encode()), [(len(text[:start].encode()), len(text[:end].encode())) for start, end in spans]
 
 
-def _widths(engine: Any, added_tokens: list[dict[str, Any]]) -> Ints:
-    """The number of bytes in each token. In the vocabulary a character stands for one, but an added token is text."""
-    added = {token["id"]: len(token["content"].encode()) for token in added_tokens}
-    count = max(engine.vocab_size, max(added, default=0) + 1)
-    return np.array([added.get(id_) or len(engine.id_to_token(id_) or "") for id_ in range(count)], np.int32)
-
-
-def _hazards(added_tokens: list[dict[str, Any]]) -> re.Pattern[str] | None:
-    """A pattern for the texts in which the engine might find other added tokens than the tokenizer does.
+def _overlapping_tokens(added_tokens: list[dict[str, Any]]) -> set[str]:
+    """The texts in which the engine might find other added tokens than the tokenizer does.
 
     The tokenizer looks for its unnormalized added tokens first, and for the normalized ones in what is left. The engine
     looks for all in one pass. So they differ where a normalized token holds an unnormalized one, or runs into one.
@@ -144,9 +167,7 @@ def _hazards(added_tokens: list[dict[str, Any]]) -> re.Pattern[str] | None:
             hazards.add(token)
         for start in range(1, len(token)):
             hazards.update(token + rest for rest in completions.get(token[start:], ()))
-    if not hazards:
-        return None
-    return re.compile("|".join(map(re.escape, sorted(hazards))))
+    return hazards
 
 
 def _cuts_at_each_digit(settings: dict[str, Any]) -> bool:
