@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 import torch
 from PIL import Image
 from tokenizers import Tokenizer, models, normalizers, trainers
@@ -184,3 +185,8 @@ def saved_model(folder, tokenizer):
 def ledger(output_dir):
     """A run's ledger, read as any folder of Parquet files is."""
     return pq.read_table(Path(output_dir, "ledger")).to_pylist()
+
+
+def ledger_to_rounding(output_dir):
+    """A run's ledger, to compare with that of a run which summed its losses in another order."""
+    return [{**row, "loss": pytest.approx(row["loss"], rel=1e-4)} for row in ledger(output_dir)]

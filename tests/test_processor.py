@@ -44,8 +44,9 @@ def test_each_preset_reads_its_shape_whatever_else_would_fit(smol, examples, nam
     assert list(DataProcessor(config, smol).dataset("train")) == expected
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
-def test_the_example_configs_train_replies(smol, path):
+@pytest.mark.parametrize("name", ["demo", "handlers", "sft-lora"])  # The other recipes need other models, or text.
+def test_the_example_configs_train_replies(smol, name):
+    path = ROOT / "configs" / f"{name}.yaml"
     runs = [
         run
         for example in DataProcessor(DataConfig.from_file(path), smol).dataset("train")

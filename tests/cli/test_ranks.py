@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, launch, ledger, run_tuning, write, write_jsonl
+from tests.support import ROOT, launch, ledger, ledger_to_rounding, run_tuning, write, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,7 @@ def test_two_ranks_killed_and_resumed_on_one_see_the_examples_of_a_run_that_neve
     assert steps("out") == steps("whole")
     assert logged("out") == pytest.approx(logged("whole"), rel=1e-4)
     assert len(logged("out")) == 12 * 5 + 3 * 3
-    assert ledger("out") == [pytest.approx(row, rel=1e-4) for row in ledger("whole")]
+    assert ledger("out") == ledger_to_rounding("whole")
     assert [str(999 + row["line"] + 1000 * (row["dataset"] == "b")) for row in ledger("out")] == list(
         itertools.chain(*steps("out"))
     )

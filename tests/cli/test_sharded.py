@@ -10,7 +10,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoConfig, AutoModelForCausalLM, LlavaForConditionalGeneration
 
-from tests.support import ROOT, illustrated, launch, ledger, numbered, sums, write, write_jsonl
+from tests.support import ROOT, illustrated, launch, ledger, ledger_to_rounding, numbered, sums, write, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -148,7 +148,7 @@ def test_sigterm_to_one_rank_stops_both_and_the_same_command_finishes_the_same_r
 
     # One plain process with the same global batch trains the same, and may or may not take that checkpoint.
     assert tuning(*run("plain", *packed, "--per-device-train-batch-size", 2)["words"])[0] == 0
-    assert ledger("plain") == [pytest.approx(row, rel=1e-4) for row in ledger("whole")]
+    assert ledger("plain") == ledger_to_rounding("whole")
     assert losses("plain") == pytest.approx(losses("whole"), rel=1e-4)
     status, _, errors = tuning(*run("copy", *packed)["words"])
     expected = {

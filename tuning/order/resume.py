@@ -11,7 +11,6 @@ from tuning.order.fingerprint import DatasetFingerprint, Fingerprint
 from tuning.order.mix import Mix
 from tuning.order.passes import PassRecord, matched, read_record
 from tuning.order.position import DatasetPosition, Position
-from tuning.spec.choices import ChangedDataPolicy
 
 _UPGRADE = "If you have upgraded tuning since, a corrected result may be the cause: see docs/upgrading.md. "
 _REMEDY = "Resume with the data and settings that it was saved with, or start the data over (--ignore-data-skip)."
@@ -57,7 +56,8 @@ class Resume:
     saved: Cursor
     fingerprint: Fingerprint
     mix: Mix
-    policy: ChangedDataPolicy
+    policy: str
+    """The value of `on_changed_data`."""
     records_file: Path | None
     """The checkpoint's file of pass records, if there is a checkpoint."""
     warnings: list[str] = field(default_factory=list)

@@ -55,11 +55,12 @@ class Linker:
         two_calls = [_without(one, "id") for one in (probes.OTHER_CALL, call)]
         two_results = [_without(one, "tool_call_id") for one in (probes.OTHER_RESULT, result)]
         confuses_results = _confuses_results(render(two_calls, two_results))
+        named_result = {**result, "name": call["function"]["name"]}
         return cls(
             supplies_ids=(needs_ids or needs_either or confuses_results) and not trains_ids,
             supplies_names=needs_names,
             refuses_missing_ids=needs_ids and trains_ids,
-            names_change_nothing=render([call], [_without(result, "name")]) == render([call], [result]),
+            names_change_nothing=render([call], [_without(result, "name")]) == render([call], [named_result]),
         )
 
     def __call__(self, messages: list[Message]) -> list[Message]:
