@@ -13,16 +13,30 @@ if TYPE_CHECKING:
     from tuning.processor import DataProcessor
     from tuning.spec.config import DataConfig
     from tuning.spec.dataset import DataSetConfig
+    from tuning.trainer.preference import StatefulDPOTrainer, StatefulKTOTrainer, StatefulRewardTrainer
     from tuning.trainer.sft import StatefulSFTTrainer
     from tuning.transform.handlers.registry import handler
 
-__all__ = ["DataConfig", "DataProcessor", "DataSetConfig", "StatefulSFTTrainer", "TuningError", "handler"]
+__all__ = [
+    "DataConfig",
+    "DataProcessor",
+    "DataSetConfig",
+    "StatefulDPOTrainer",
+    "StatefulKTOTrainer",
+    "StatefulRewardTrainer",
+    "StatefulSFTTrainer",
+    "TuningError",
+    "handler",
+]
 
 # Imported on first use: checking a config needs no torch, and a worker no pydantic.
 _HOMES = {
     "DataConfig": "tuning.spec.config",
     "DataProcessor": "tuning.processor",
     "DataSetConfig": "tuning.spec.dataset",
+    "StatefulDPOTrainer": "tuning.trainer.preference",
+    "StatefulKTOTrainer": "tuning.trainer.preference",
+    "StatefulRewardTrainer": "tuning.trainer.preference",
     "StatefulSFTTrainer": "tuning.trainer.sft",
     "handler": "tuning.transform.handlers.registry",
 }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tuning import experimental
 from tuning.catalog.catalog import Catalog
 from tuning.loader.pipeline import Pipeline, PluginPipeline
+from tuning.loader.prompt_rows import prompt_dataset, prompt_rows
 from tuning.loader.rows import rows_of
 from tuning.order.deal import Topology
 from tuning.report.plan import make_report, with_steps
@@ -56,7 +57,10 @@ class DataProcessor:
             encoder = catalog.encoder
             tokenizer = encoder.expander.processor if encoder.expander else encoder.tokenizer
             arguments = {"config": self.config, "tokenizer": tokenizer, "split": split}
-            return IterableDataset.from_generator(_first_epoch, Features.from_arrow_schema(sequence.schema), arguments)
+            features = None if catalog.task.gives_prompts else Features.from_arrow_schema(sequence.schema)
+            return IterableDataset.from_generator(_first_epoch, features, arguments)
+        if catalog.task.gives_prompts:
+            return prompt_dataset(self.pipeline, split)
         path = catalog.cache.path([sequence.fingerprint.model_dump(), sequence.columns])
         # This writes the file if it is missing.
         catalog.cache.fetch(path, lambda: sequence.next_epoch(sequence.mix.start()))
@@ -99,7 +103,11 @@ def _first_epoch(
     config: DataConfig, tokenizer: "PreTrainedTokenizerFast | ProcessorMixin", split: str
 ) -> Iterator[dict[str, Any]]:
     """A stream's examples. This opens the data anew, as it may run in another process, where no thread can follow."""
-    sequence = Pipeline(Catalog(config, tokenizer)).sequence(split)
+    pipeline = Pipeline(Catalog(config, tokenizer))
+    if pipeline.catalog.task.gives_prompts:
+        yield from prompt_rows(pipeline, split)
+        return
+    sequence = pipeline.sequence(split)
     for batch in sequence.next_epoch(sequence.mix.start()):
         yield from batch.to_pylist()
 

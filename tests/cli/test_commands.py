@@ -64,10 +64,13 @@ def test_schema(tuning):
 
 def test_each_listed_preset_prints_as_a_config(tuning):
     names = [line.split()[0] for line in tuning("presets")[1].splitlines()]
-    assert len(names) == 8
+    assert len(names) == 13
     for name in names:
         config = DataConfig.from_file(write("c.yaml", tuning("presets", name)[1]))
-        assert config.datasets[0].shape == {"pretrain": "text"}.get(name, name)
+        if name in ("sft", "dpo", "reward", "kto", "prompts"):
+            assert (config.dataprocessor.task, config.datasets[0].shape) == (name, None)
+        else:
+            assert config.datasets[0].shape == {"pretrain": "text"}.get(name, name)
 
 
 def test_the_three_ways_in_export_the_same(prepare):

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from tests.support import ROOT, numbered, saved_model, stock_templates, sums, write, write_jsonl
 from tuning import DataConfig
 from tuning.cli.run_file import write_run_file
-from tuning.cli.trl_flags import make_sft_config, parse_trl_flags, read_training_block
+from tuning.cli.trl_flags import make_trl_config, parse_trl_flags, read_training_block
 from tuning.files import as_path
 
 pytestmark = pytest.mark.slow
@@ -91,11 +91,11 @@ def saved_run(data, flags=None):
 def test_the_flags_of_fsdp_and_those_that_are_enums_are_saved_as_they_were_given(quick, monkeypatch):
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")  # SFTConfig sets it.
     flags = parse_trl_flags(["--fsdp", "--debug", "underflow_overflow"], []) | {"fsdp_config": {"version": 2}}
-    make_sft_config(flags, has_validation=False)
+    make_trl_config(flags, "sft", has_validation=False)
     again = read_training_block(saved_run(quick(numbered("a.jsonl", 2)), flags))
     del again["output_dir"]
     assert again == {"fsdp": True, "debug": ["underflow_overflow"], "fsdp_config": {"version": 2}}
-    assert make_sft_config(again, has_validation=False).fsdp is True
+    assert make_trl_config(again, "sft", has_validation=False).fsdp is True
 
 
 def test_a_flag_that_is_json_is_saved_as_a_mapping_with_its_numbers(quick):

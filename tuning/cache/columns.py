@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tuning.arrays import Ints, offsets_of
 from tuning.sources.places import CompactPlaces
 from tuning.transform.document import Images
-from tuning.transform.examples import Example, Examples, Origin, columns_of
+from tuning.transform.examples import LABEL, MARGIN, PROMPT_ROW, Example, Examples, Origin, columns_of
 from tuning.transform.images.files import ImageFile
 from tuning.transform.tasks import Task
 from tuning.transform.tokens.flat import Tokens
@@ -22,6 +22,7 @@ _WHOLE_ROW = "whole_row"
 _IMAGE_FILES = "image_files"
 _FILE_TYPE = pa.struct({"data": pa.large_binary(), "path": pa.string(), "digest": pa.string()})
 _IMAGES_TYPE = pa.struct({"files": pa.list_(_FILE_TYPE), "text": pa.large_string(), "end": pa.int32()})
+_VALUE_TYPES = {LABEL: pa.bool_(), MARGIN: pa.float64(), PROMPT_ROW: pa.large_string()}
 
 
 def to_columns(examples: Examples) -> dict[str, pa.Array]:
@@ -30,7 +31,7 @@ def to_columns(examples: Examples) -> dict[str, pa.Array]:
     for name, tokens in examples.sequences.items():
         columns |= sequence_columns(name, tokens)
     for name, values in examples.values.items():
-        columns[name] = pa.array(values)
+        columns[name] = value_column(name, values)
     if any(examples.images):
         columns[_IMAGE_FILES] = pa.array(examples.images, _IMAGES_TYPE)
     if texts := examples.whole_rows:  # A book may be cut into thousands of examples, so only the first has its row.
@@ -48,6 +49,11 @@ def sequence_columns(name: str, tokens: Tokens) -> dict[str, pa.Array]:
         names.labels: _list_array(tokens.labels, tokens.offsets),
         names.seq_lengths: _list_array(*tokens.document_lengths()),
     }
+
+
+def value_column(name: str, values: list[Any]) -> pa.Array:
+    """The column for the values of this name. It has their type even if it is empty."""
+    return pa.array(values, _VALUE_TYPES.get(name))
 
 
 class ExampleTable:

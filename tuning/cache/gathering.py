@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tuning.arrays import Ints, offsets_of
-from tuning.cache.columns import ExampleTable, sequence_columns, string_array
+from tuning.cache.columns import ExampleTable, sequence_columns, string_array, value_column
 from tuning.cache.store import FileAddress
 from tuning.transform.examples import IMAGES, PROCESSOR_TEXT
 from tuning.transform.tasks import TASKS
@@ -74,7 +74,7 @@ class BatchPlan:
             columns |= sequence_columns(name, tokens.packed(self.examples_per_draw.tolist()))
         for name in task.values:  # Examples with values or images are never packed.
             values = [table.values[name][number].as_py() for table, number in zip(own_tables, numbers, strict=True)]
-            columns[name] = pa.array(values)
+            columns[name] = value_column(name, values)
         if IMAGES in self.format.columns:
             columns[IMAGES] = pa.array([images[IMAGES] for images in self.images], pa.list_(pa.binary()))
             columns[PROCESSOR_TEXT] = pa.array([images[PROCESSOR_TEXT] for images in self.images], pa.string())

@@ -18,7 +18,7 @@ from tuning.spec.dataset import DataSetConfig
 from tuning.transform.handlers.binding import bind_steps
 from tuning.transform.handlers.steps import HandlerStep
 from tuning.transform.recipe import Recipe
-from tuning.transform.tasks import SFT, TASKS
+from tuning.transform.tasks import TASKS
 from tuning.transform.tokens.encoder import Encoder
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Catalog:
 
     def __init__(self, config: DataConfig, given: "PreTrainedTokenizerFast | ProcessorMixin") -> None:
         self.config = config = with_row_exports_opened(config)
-        self.task = TASKS[SFT.name]
+        self.task = TASKS[config.dataprocessor.task]
         steps = [bind_steps(config, index) for index in range(len(config.datasets))]
         self._exports = find_exports(config)
         self.inherited = Inheritance.of(self._exports.values())

@@ -118,7 +118,7 @@ def leaked_validation(tally: Tally) -> Iterator[Finding]:
 @check
 def unstopped_replies(tally: Tally) -> Iterator[Finding]:
     train = tally.train
-    if train.unstopped <= TOLERATED_LOSS * train.masked:
+    if tally.task.gives_prompts or train.unstopped <= TOLERATED_LOSS * train.masked:
         return
     message = (
         f"in {train.unstopped:,} of {train.masked:,} masked examples the last reply ends in no trained stop token, "
@@ -126,7 +126,8 @@ def unstopped_replies(tally: Tally) -> Iterator[Finding]:
     )
     remedy = "End each with an EOS"
     if tally.counts.examples_cut:
-        remedy = f"Raise max_seq_length, or set `on_long_row: {'whole_turns' if tally.counts.chats else 'drop'}`"
+        policy = "whole_turns" if tally.counts.chats and tally.task.is_sft else "drop"
+        remedy = f"Raise max_seq_length, or set `on_long_row: {policy}`"
     yield Finding("unstopped_replies", tally.name, message, remedy)
 
 
@@ -181,7 +182,7 @@ def missing_images(tally: Tally) -> Iterator[Finding]:
 
 @check
 def no_stop_token(tally: Tally) -> Iterator[Finding]:
-    if tally.rule.shape in _CHAT_SHAPES and not tally.counts.stops:
+    if tally.rule.shape in _CHAT_SHAPES and not tally.counts.stops and not tally.task.gives_prompts:
         message = "no reply ends in a trained stop token, so the model won't learn to stop"
         yield Finding("no_stop_token", tally.name, message, "Check the template")
 
@@ -248,7 +249,12 @@ def empty_replies(tally: Tally) -> Iterator[Finding]:
 def strings_for_a_chat_model(tally: Tally) -> Iterator[Finding]:
     if tally.counts.untemplated_prompts and not tally.recipe.shape:
         message = "its prompts and completions are joined as plain strings, without the model's chat template"
-        line = columns_line({"user": tally.columns["prompt"], "assistant": tally.columns["completion"]})
+        roles = {"user": tally.columns["prompt"]}
+        if "completion" in tally.columns:
+            roles["assistant"] = tally.columns["completion"]
+        if tally.task.gives_prompts:
+            message = "its prompts are plain strings, to which the trainer won't apply the model's chat template"
+        line = columns_line(roles)
         remedy = f"To train them as chats, set {line}. If strings are meant, set `shape: {tally.rule.shape}`"
         yield Finding("untemplated_strings", tally.name, message, remedy)
 
@@ -257,7 +263,7 @@ def strings_for_a_chat_model(tally: Tally) -> Iterator[Finding]:
 def only_prompts(tally: Tally) -> Iterator[Finding]:
     recipe, name = tally.recipe, tally.columns.get("text")
     was_asked_for = recipe.shape or recipe.columns or recipe.text_field or recipe.may_read_any_column
-    if folded(name) in REQUEST_NAMES and not was_asked_for:
+    if folded(name) in REQUEST_NAMES and not was_asked_for and tally.task.is_sft:
         message = f"its only column is {name!r}, so the model learns to write prompts, and no answers"
         yield Finding("only_prompts", tally.name, message, "Add the answers. If this is meant, set `shape: text`")
 
@@ -270,3 +276,10 @@ def split_chats(tally: Tally) -> Iterator[Finding]:
             "their system turn, their tools and their request"
         )
         yield Finding("split_chats", tally.name, message, "Set `on_long_row: whole_turns`, or raise max_seq_length")
+
+
+@check
+def pairs_with_two_prompts(tally: Tally) -> Iterator[Finding]:
+    if pairs := tally.counts.pairs_with_two_prompts:
+        message = f"in {pairs:,} pair(s) the two conversations differ before any reply does, so they share no prompt"
+        yield Finding("pairs_with_two_prompts", tally.name, message, "Give both answers the same turns before them")

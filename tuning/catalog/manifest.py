@@ -19,6 +19,8 @@ from tuning.spec.dataset import DataSetConfig
 from tuning.spec.settings import ProcessorConfig
 
 VERSION = 1
+VERSION_WITH_TASK = 2
+"""An export for another task than SFT has this version, so that a release that knows only SFT refuses it."""
 ROWS_FORMAT = "tuning-rows"
 ROWS_VERSION = 1
 
@@ -70,6 +72,11 @@ class Manifest(BaseModel, extra="allow"):
     shards: dict[str, list[Shard]]
     datasets: dict[str, dict[str, Any]]
 
+    @property
+    def made_for(self) -> str:
+        """The export's task. The report names it only if it isn't SFT."""
+        return str((self.model_extra or {}).get("task", "sft"))
+
 
 def sha256(path: Path) -> str:
     with open_binary(path) as file:
@@ -100,6 +107,11 @@ class Export:
 
     def check_settings(self, settings: ProcessorConfig, vocabulary: str) -> None:
         """Refuse a tokenizer or a setting that would have given other examples than those that the export has."""
+        if settings.task != self.manifest.made_for:
+            raise TuningError(
+                f"{self.folder} was made for the task {self.manifest.made_for}, not {settings.task}. "
+                f"Pass --task {self.manifest.made_for}, or prepare the data again."
+            )
         if vocabulary != self.manifest.vocabulary:
             raise TuningError(
                 f"{self.folder} was made with a tokenizer that has other ids. "
@@ -219,7 +231,7 @@ def _read_manifest(folder: Path) -> Manifest:
         )
     try:
         values = json.loads(retried(folder, (folder / MANIFEST).read_bytes))
-        if values["version"] > VERSION:
+        if values["version"] > (VERSION_WITH_TASK if "task" in values else VERSION):
             raise TuningError(
                 f"{folder} is an export of format version {values['version']}. Upgrade tuning to read it."
             )

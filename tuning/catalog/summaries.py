@@ -15,7 +15,7 @@ def layout_notes(tally: Tally) -> Iterator[Finding]:
     """Which shape and columns were chosen, and which engine."""
     message = f"shape {tally.shape}, from {listed(tally.columns.values())}"
     if ignored := _ignored_columns(tally):
-        message += f" (ignoring {first_few(ignored)})"
+        message += f" ({'keeping' if tally.task.gives_prompts else 'ignoring'} {first_few(ignored)})"
     yield _note("layout", tally, f"{message}; training {what_trains(tally)}")
     if refusal := tally.counts.engine_refusal:
         message = f"using the Hugging Face tokenizer, not the faster fastokens, since {refusal}"
@@ -119,7 +119,8 @@ def _losses(tally: Tally) -> Finding | None:
     if lost_tokens:
         reasons.append(Reason.TOO_LONG)
     remedies = [reason.remedy for reason in dict.fromkeys(reasons) if reason.remedy]
-    if Reason.TOO_LONG in reasons and counts.chats and tally.recipe.on_long_row != "whole_turns":
+    could_keep_turns = counts.chats and tally.task.is_sft and tally.recipe.on_long_row != "whole_turns"
+    if Reason.TOO_LONG in reasons and could_keep_turns:
         remedies.append("For chats, `on_long_row: whole_turns` keeps the replies that fit, and cuts none in two")
     return Finding("losses", tally.name, "; ".join(losses), ". ".join(remedies))
 

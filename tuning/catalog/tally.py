@@ -18,7 +18,7 @@ from tuning.transform.counts import Cause, Counts, Reason
 from tuning.transform.index import UNITS, Index
 from tuning.transform.recipe import Layout, Recipe
 from tuning.transform.shapes.rules import RoleFinder, ShapeRule
-from tuning.transform.tasks import TASKS
+from tuning.transform.tasks import TASKS, Task
 
 
 class Totals(NamedTuple):
@@ -123,6 +123,10 @@ class Tally:
         return self.config.name
 
     @property
+    def task(self) -> Task:
+        return TASKS[self.recipe.task]
+
+    @property
     def is_complete(self) -> bool:
         """Whether a whole pass has been counted."""
         return self.chunks > 0 and self.covered == 1
@@ -139,7 +143,7 @@ class Tally:
 
     @property
     def role_finder(self) -> RoleFinder:
-        return RoleFinder(TASKS[self.recipe.task].rules, self.layout, self.recipe.may_read_image_column)
+        return RoleFinder(self.task.rules, self.layout, self.recipe.may_read_image_column)
 
     @property
     def rule(self) -> ShapeRule:

@@ -102,14 +102,6 @@ def inspect(
         )
 
 
-def _print_trl_help(is_asked: bool) -> None:
-    if is_asked:
-        from tuning.cli.trl_flags import describe_trl_flags
-
-        print(describe_trl_flags())
-        raise typer.Exit
-
-
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 @with_data_flags
 def train(
@@ -122,14 +114,12 @@ def train(
         bool | None,
         Option("--merge-adapter/--no-merge-adapter", help="Also save the adapter merged into its model, in merged/."),
     ] = None,
-    _help_trl: Annotated[
-        bool, Option("--help-trl", is_eager=True, callback=_print_trl_help, help="List all of TRL's flags.")
-    ] = False,
+    help_trl: Annotated[bool, Option("--help-trl", help="List all of TRL's flags for the --task.")] = False,
 ) -> None:
-    """Fine-tune a model with TRL's SFTTrainer.
+    """Fine-tune a model with TRL's SFTTrainer or, by --task, with its DPO, reward or KTO trainer.
 
-    It takes every flag of TRL's SFTConfig and ModelConfig, which --help-trl lists. A config may hold them under
-    `training`. These are the most used, with their defaults:
+    It takes every flag of that trainer's config and of ModelConfig, which --help-trl lists. A config may hold them
+    under `training`. These are the most used, with their defaults for SFT:
 
     \b
       --output-dir FOLDER                 Where checkpoints, run.yaml and the model go. trainer_output
@@ -153,6 +143,11 @@ def train(
 
     SIGTERM saves a checkpoint, and ends the run with status 143.
     """
+    if help_trl:
+        from tuning.cli.trl_flags import describe_trl_flags
+
+        print(describe_trl_flags(flags.chosen_task or "sft"))
+        return
     config = flags.config()
     model = model_to_use(model, config)
     from tuning.cli.train import run_training
@@ -166,7 +161,7 @@ def train(
         "seed": flags.seed,
         "log_level": flags.log_level and flags.log_level.lower(),
     }
-    given = read_training_block(config) | parse_trl_flags(context.args, own_flags)
+    given = read_training_block(config) | parse_trl_flags(context.args, own_flags, config.dataprocessor.task)
     given |= {name: value for name, value in taken_by_typer.items() if value is not None}
     set_log_level(given.get("log_level"))
     closing_lines = run_training(config, model, given, flags.plugin or [])

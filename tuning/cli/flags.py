@@ -5,13 +5,14 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Option
 
 from tuning.cli.fms import TRUTH, translated
 from tuning.errors import TuningError, unknown
 from tuning.log import SPEAKS, log
+from tuning.spec.choices import TaskName
 from tuning.spec.config import DataConfig
 from tuning.spec.settings import ProcessorConfig
 from tuning.transform.handlers.registry import find_handler, load_plugin
@@ -52,6 +53,7 @@ class DataFlags:
         str | None, Option("--data-path", "--training-data-path", help="A file, folder, glob, Hub id or export.")
     ] = None
     validation_data_path: Annotated[str | None, Option(help="Held-out data for a single dataset.")] = None
+    task: Annotated[str | None, Option(help="What the data is for: sft, dpo, reward, kto or prompts.")] = None
     plugin: Annotated[list[str] | None, Option(help="A module or file that registers handlers. May repeat.")] = None
     max_seq_length: Annotated[
         int | None, Option("--max-seq-length", "--max-length", help="The longest example or pack.")
@@ -87,6 +89,13 @@ class DataFlags:
     def names_data(self) -> bool:
         return bool(self.data_config or self.data_config_name or self.data_path)
 
+    @property
+    def chosen_task(self) -> str | None:
+        """The value of --task, which must be the name of one."""
+        if self.task is not None and self.task not in get_args(TaskName):
+            raise TuningError(unknown("--task", self.task, get_args(TaskName)))
+        return self.task
+
     def config(self) -> DataConfig:
         """Return the config that the flags name, with their overrides. Also set the log level and load plug-ins."""
         set_log_level(self.log_level)
@@ -97,7 +106,9 @@ class DataFlags:
 
     def _named_config(self) -> DataConfig:
         """Return the config of a file, of a preset with a path, or of a bare path."""
-        overrides = self.overrides or ()
+        overrides = list(self.overrides or ())
+        if self.chosen_task:  # The task decides which keys a config may have, so it is set before that is checked.
+            overrides.append(f"dataprocessor.task={self.task}")
         match self.data_config, self.data_config_name, self.data_config_data_path, self.data_path:
             case str(file), None, None, None:
                 return DataConfig.from_file(file, overrides)

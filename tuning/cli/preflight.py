@@ -11,7 +11,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import ModelConfig
 
-from tuning.cli.trl_flags import check_deepspeed_file, make_sft_config
+from tuning.cli.trl_flags import check_deepspeed_file, make_trl_config
 from tuning.errors import TuningError, described, located
 from tuning.log import log
 from tuning.trainer.backends import Backend, backend_asked_for, check_backend
@@ -50,13 +50,13 @@ def check_launcher() -> None:
         )
 
 
-def try_flags(given: dict[str, Any], model_args: ModelConfig) -> tuple[dict[str, Any], Checkpoint | None]:
+def try_flags(given: dict[str, Any], task: str, model_args: ModelConfig) -> tuple[dict[str, Any], Checkpoint | None]:
     """Check TRL's flags and connect the ranks. Return the options for loading the model, and the checkpoint to resume.
 
-    The SFTConfig that is built here is only a trial, since our defaults depend on whether there is validation data.
+    The config that is built here is only a trial, since our defaults depend on whether there is validation data.
     """
     check_deepspeed_file(given)
-    args = make_sft_config(given, has_validation=True)
+    args = make_trl_config(given, task, has_validation=True)
     unset_hf_deepspeed_config()  # Or else ZeRO 3 would shard any model that a handler loads.
     try:
         get_reporting_integration_callbacks(args.report_to)

@@ -1,24 +1,34 @@
 """`tuning train`: from TRL's flags to a trained and saved model."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import patch_environment
-from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
+from transformers import TrainingArguments
+from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from tuning.cli.loading import open_data
 from tuning.cli.preflight import check_accelerator, check_attention, check_launcher, try_flags
 from tuning.cli.run_file import write_run_file
-from tuning.cli.trl_flags import check_lora_flags, from_flags, make_sft_config
+from tuning.cli.trl_flags import check_lora_flags, from_flags, make_trl_config
 from tuning.errors import TuningError, described, file_errors, located
 from tuning.processor import DataProcessor
 from tuning.spec.config import DataConfig
 from tuning.trainer.batches import check_resume
 from tuning.trainer.final_model import save_final_model, save_merged_model
+from tuning.trainer.preference import StatefulDPOTrainer, StatefulKTOTrainer, StatefulRewardTrainer
 from tuning.trainer.ranks import waiting_for_all_ranks
+from tuning.trainer.resuming import ResumableTrainer
 from tuning.trainer.sft import StatefulSFTTrainer
 
 _MERGED = "merged"
+_TRAINERS: dict[str, Callable[..., ResumableTrainer]] = {
+    "sft": StatefulSFTTrainer,
+    "dpo": StatefulDPOTrainer,
+    "reward": StatefulRewardTrainer,
+    "kto": StatefulKTOTrainer,
+}
 
 
 def run_training(config: DataConfig, model: str, given: dict[str, Any], plugins: list[str]) -> str:
@@ -30,11 +40,13 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any], plugins:
     save_to, merges = given.get("save_model_dir"), given.get("merge_adapter", False)
     with file_errors(f"make {save_to}"):
         Path(save_to or ".").mkdir(parents=True, exist_ok=True)
-    model_args: ModelConfig = from_flags(ModelConfig, given)
+    task = config.dataprocessor.task
+    adapter_kind = {"lora_task_type": "SEQ_CLS"} if task == "reward" else {}
+    model_args: ModelConfig = from_flags(ModelConfig, adapter_kind | given)
     check_lora_flags(given)
     check_accelerator(given)
     check_launcher()
-    loading_options, checkpoint = try_flags(given, model_args)
+    loading_options, checkpoint = try_flags(given, task, model_args)
     check_attention(model, loading_options)
 
     # With this setting of FSDP's, a model that a handler loads would get its weights on one rank only.
@@ -45,7 +57,7 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any], plugins:
             with located(checkpoint.folder):
                 check_resume(data, checkpoint)
 
-    args = make_sft_config(given, has_validation=has_validation)
+    args = make_trl_config(given, task, has_validation=has_validation)
     args.model_init_kwargs = loading_options
     trainer = _make_trainer(model, model_args, args, data)
     if args.should_save:
@@ -59,14 +71,14 @@ def run_training(config: DataConfig, model: str, given: dict[str, Any], plugins:
     trainer.end()
     if should_merge:
         save_merged_model(trainer, model, loading_options, Path(folder), Path(folder, _MERGED))
-    return _closing_lines(folder, is_adapter=model_args.use_peft, is_merged=merges)
+    return _closing_lines(folder, loses_stop_tokens=model_args.use_peft and task != "reward", is_merged=merges)
 
 
-def _closing_lines(folder: str, *, is_adapter: bool, is_merged: bool) -> str:
+def _closing_lines(folder: str, *, loses_stop_tokens: bool, is_merged: bool) -> str:
     lines = []
     if is_merged:
         lines.append(f"The model is an adapter. The merged model is in {Path(folder, _MERGED)}, and needs no PEFT.")
-    elif is_adapter:
+    elif loses_stop_tokens:
         lines += [
             "The model is an adapter, and PEFT doesn't load its stop tokens. Use --merge-adapter, or after loading it:",
             f"    model.generation_config = GenerationConfig.from_pretrained({folder!r})",
@@ -74,9 +86,11 @@ def _closing_lines(folder: str, *, is_adapter: bool, is_merged: bool) -> str:
     return "\n".join([*lines, f"Saved the model to {folder}"])  # Scripts read the last line.
 
 
-def _make_trainer(model: str, model_args: ModelConfig, args: SFTConfig, data: DataProcessor) -> StatefulSFTTrainer:
+def _make_trainer(
+    model: str, model_args: ModelConfig, args: TrainingArguments, data: DataProcessor
+) -> ResumableTrainer:
     try:
-        return StatefulSFTTrainer(
+        return _TRAINERS[data.config.dataprocessor.task](
             model,
             args,
             data,
@@ -87,7 +101,7 @@ def _make_trainer(model: str, model_args: ModelConfig, args: SFTConfig, data: Da
         raise TuningError(f"can't set up {model!r} for training: {described(error)}") from error
 
 
-def _train(trainer: StatefulSFTTrainer, checkpoint: Path | None) -> None:
+def _train(trainer: ResumableTrainer, checkpoint: Path | None) -> None:
     """Run the training, and turn the errors that come from the user's flags into TuningErrors."""
     try:
         trainer.train(checkpoint)

@@ -10,18 +10,12 @@ from typing import Any, NoReturn
 
 import torch
 from transformers import HfArgumentParser
-from trl import ModelConfig, SFTConfig
+from trl import DPOConfig, KTOConfig, ModelConfig, RewardConfig, SFTConfig
 
 from tuning.errors import TuningError, file_errors, located, unknown
 from tuning.spec.config import DataConfig
 
-_FIELD_TYPES = {
-    field.name: str(field.type)
-    for config_class in (SFTConfig, ModelConfig)
-    for field in dataclasses.fields(config_class)
-    if field.init
-}
-_FIELD_TYPES["fsdp"] = "bool | str | list[str]"  # It takes all of these, though it is declared as a str.
+_CONFIG_CLASSES = {"sft": SFTConfig, "dpo": DPOConfig, "reward": RewardConfig, "kto": KTOConfig}
 # The flags of `tuning train` that are ours, and that a config's `training` may hold.
 _OWN_KEYS: dict[str, type] = {"tokenizer": str, "save_model_dir": str, "merge_adapter": bool}
 
@@ -33,8 +27,24 @@ class _Parser(HfArgumentParser):  # type: ignore[misc]
         raise TuningError(f"{message}.")
 
 
-def _make_parser() -> _Parser:
-    parser = _Parser([SFTConfig, ModelConfig], allow_abbrev=False, add_help=False, usage=argparse.SUPPRESS)
+def _config_class(task: str) -> Any:
+    """Return the class of TRL's that holds the flags for training this task."""
+    if task not in _CONFIG_CLASSES:
+        raise TuningError(
+            f"`tuning train` can't train the task {task}, which needs reward functions. In Python, give "
+            "`data.dataset()` to TRL's GRPOTrainer or RLOOTrainer: see docs/preferences.md."
+        )
+    return _CONFIG_CLASSES[task]
+
+
+def _field_types(task: str) -> dict[str, str]:
+    fields = [*dataclasses.fields(_config_class(task)), *dataclasses.fields(ModelConfig)]
+    types = {field.name: str(field.type) for field in fields if field.init}
+    return types | {"fsdp": "bool | str | list[str]"}  # It takes all of these, though it is declared as a str.
+
+
+def _make_parser(task: str) -> _Parser:
+    parser = _Parser([_config_class(task), ModelConfig], allow_abbrev=False, add_help=False, usage=argparse.SUPPRESS)
     for action in parser._actions:
         # TRL's switches that default to None, such as --bf16, would insist on a value.
         is_switch = getattr(action.type, "__name__", "") == "string_to_bool"
@@ -44,20 +54,20 @@ def _make_parser() -> _Parser:
     return parser
 
 
-def describe_trl_flags() -> str:
-    """Return the help for all of TRL's flags, with TRL's defaults."""
-    parser = _make_parser()
+def describe_trl_flags(task: str) -> str:
+    """Return the help for all of TRL's flags for a task, with TRL's defaults."""
+    parser = _make_parser(task)
     for action in parser._actions:
         action.option_strings = [flag for flag in action.option_strings if "_" not in flag]
     return str(parser.format_help())
 
 
-def parse_trl_flags(words: list[str], own_flags: list[str]) -> dict[str, Any]:
-    """Return the fields of SFTConfig and ModelConfig that `words` give, without any defaults.
+def parse_trl_flags(words: list[str], own_flags: list[str], task: str = "sft") -> dict[str, Any]:
+    """Return the fields of the task's config and ModelConfig that `words` give, without any defaults.
 
     `own_flags` are the command's other flags, which may be suggested in place of an unknown one.
     """
-    parser = _parser_without_defaults()
+    parser = _parser_without_defaults(task)
     given, unparsed = parser.parse_known_args(words)
     if unparsed:
         word = unparsed[0]
@@ -78,8 +88,8 @@ def _without_enums(value: Any) -> Any:
 
 
 @cache
-def _parser_without_defaults() -> _Parser:
-    parser = _make_parser()
+def _parser_without_defaults(task: str) -> _Parser:
+    parser = _make_parser(task)
     for action in parser._actions:
         action.default = argparse.SUPPRESS
     return parser
@@ -91,29 +101,30 @@ def read_training_block(config: DataConfig) -> dict[str, Any]:
     for name, value in config.training.items():
         if value is not None:
             with located(config.origin.place(["training", name])):
-                given |= _read_key(name, value)
+                given |= _read_key(name, value, config.dataprocessor.task)
     return given
 
 
-def _read_key(name: str, value: object) -> dict[str, Any]:
+def _read_key(name: str, value: object, task: str) -> dict[str, Any]:
+    field_types = _field_types(task)
     if name == "plugin":
         raise TuningError("a config never imports code. Pass --plugin on the command line.")
     if name in _OWN_KEYS:
         if not isinstance(value, _OWN_KEYS[name]):
             raise TuningError(f"expected {'true or false' if _OWN_KEYS[name] is bool else 'a path'}; found {value!r}.")
         return {name: value}
-    if name not in _FIELD_TYPES:
-        raise TuningError(unknown("key", name, [*_FIELD_TYPES, *_OWN_KEYS]))
+    if name not in field_types:
+        raise TuningError(unknown("key", name, [*field_types, *_OWN_KEYS]))
     # No word on a command line can stand for all mappings and lists, so these go to TRL as they are.
     if isinstance(value, dict | list):
-        if type(value).__name__ not in _FIELD_TYPES[name]:
+        if type(value).__name__ not in field_types[name]:
             raise TuningError(f"expected a single value; found a {type(value).__name__}.")
         if isinstance(value, list) and not all(isinstance(item, str) for item in value):
             raise TuningError(f"expected a list of names; found {value!r:.60}.")
         return {name: value}
-    if isinstance(value, bool) and "bool" in _FIELD_TYPES[name]:
+    if isinstance(value, bool) and "bool" in field_types[name]:
         return {name: value}
-    return parse_trl_flags([f"--{name}={value}"], [])
+    return parse_trl_flags([f"--{name}={value}"], [], task)
 
 
 def check_lora_flags(given: dict[str, Any]) -> None:
@@ -140,9 +151,9 @@ def from_flags(config_class: Any, given: dict[str, Any]) -> Any:
         raise TuningError(f"{config_class.__name__} refuses these flags: {error}") from error
 
 
-def make_sft_config(given: dict[str, Any], *, has_validation: bool) -> SFTConfig:
-    """Build the SFTConfig of the given flags and our defaults. Under a launcher, this connects the ranks."""
-    return from_flags(SFTConfig, _our_defaults(given, has_validation) | given)
+def make_trl_config(given: dict[str, Any], task: str, *, has_validation: bool) -> Any:
+    """Build the task's config of the given flags and our defaults. Under a launcher, this connects the ranks."""
+    return from_flags(_config_class(task), _our_defaults(given, has_validation) | given)
 
 
 def _our_defaults(given: dict[str, Any], has_validation: bool) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def write_rows(pipeline: Pipeline, folder: Path, epochs: int) -> dict[str, int]:
                     file.write(json.dumps(row, ensure_ascii=False) + "\n")
                     forms.add(next(iter(row)))  # A row's first key tells its form.
                     counts[split] += 1
-                    if _has_result_of_no_call(row):
+                    if pipeline.catalog.task.is_sft and _has_result_of_no_call(row):
                         with_stray_results.append(f"{row['file']}, line {row['line']}")
             files[split] = {"file": path.name, "rows": counts[split], "sha256": sha256(path)}
             stage.done(path)

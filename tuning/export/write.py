@@ -12,7 +12,7 @@ from tuning.catalog.catalog import Catalog
 from tuning.catalog.dataset import TRAIN
 from tuning.catalog.export_folder import DROPPED, ENTRIES, FOLDERS, MANIFEST, REJECTS, ROW_FILES, repair
 from tuning.catalog.listing import Listing
-from tuning.catalog.manifest import ROWS_FORMAT, VERSION, Manifest, Shard, holds_manifest
+from tuning.catalog.manifest import ROWS_FORMAT, VERSION, VERSION_WITH_TASK, Manifest, Shard, holds_manifest
 from tuning.errors import TuningError, described, file_errors
 from tuning.export.shards import even_shards, usual_shards, write_shards
 from tuning.export.staging import Stage, staged
@@ -150,7 +150,7 @@ def _make_manifest(pipeline: Pipeline, epoch_sizes: list[int], shards: dict[str,
     catalog = pipeline.catalog
     return Manifest(
         format="tuning-export",
-        version=VERSION,
+        version=VERSION if catalog.task.is_sft else VERSION_WITH_TASK,
         vocabulary=catalog.encoder.vocabulary_digest,
         chat_template=catalog.tokenizer.chat_template,
         eos_token=catalog.tokenizer.eos_token,

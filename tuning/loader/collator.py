@@ -1,5 +1,6 @@
 """TRL's collator, with batches that are safe to pass straight to a model, and with pixels where there are images."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,8 +10,9 @@ import torch
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from tuning.errors import TuningError, described
-from tuning.transform.examples import IMAGES, PROCESSOR_TEXT
-from tuning.transform.tasks import SFT, Task
+from tuning.loader.preference_collators import LabelledCollator, PairCollator, RewardCollator
+from tuning.transform.examples import IMAGES, PROCESSOR_TEXT, PROMPT_ROW
+from tuning.transform.tasks import DPO, KTO, PROMPTS, REWARD, SFT, Task
 from tuning.transform.tokens.flat import UNTRAINED
 
 # The text that the processor is given for an example with no image.
@@ -28,14 +30,27 @@ class Collator(DataCollatorForLanguageModeling):  # type: ignore[misc]
         return batch
 
 
-COLLATORS: dict[str, Callable[..., Any]] = {SFT.name: Collator}
+def _list_prompts(examples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A batch of prompts is a list of their rows. That of a filler is empty."""
+    return [json.loads(example[PROMPT_ROW]) for example in examples if example[PROMPT_ROW]]
+
+
+COLLATORS: dict[str, Callable[..., Any]] = {
+    SFT.name: Collator,
+    DPO.name: PairCollator,
+    REWARD.name: RewardCollator,
+    KTO.name: LabelledCollator,
+    PROMPTS.name: lambda pad_token_id: _list_prompts,
+}
 """The collator of each task. It takes the id to pad with, and TRL's options."""
 
 
 def choose_collator(
-    task: Task, pad_token_id: int, processor: Any, *, always_has_image: bool = False, **options: Any
+    task: Task, pad_token_id: int, processor: Any, max_length: int, *, always_has_image: bool = False, **options: Any
 ) -> Any:
     """The task's collator. With a vision model's `processor`, it adds the pixels."""
+    if task is KTO:  # Only its collator makes sequences of its own, which may be too long.
+        options["max_length"] = max_length
     collator = COLLATORS[task.name](pad_token_id, **options)
     return collator if processor is None else VisionCollator(collator, processor, always_has_image)
 

@@ -61,8 +61,10 @@ def make_fingerprint(catalog: Catalog, split: str, members: list[Member], mix: M
     else:
         mixing = "passes per epoch"
     names = [member.config.name for member in members]
+    task = {} if catalog.task.is_sft else {"task": catalog.task.name}
     return Fingerprint(
         settings={
+            **task,
             "split": split,
             "seed": settings.seed,
             "max_seq_length": catalog.max_seq_length,

@@ -51,7 +51,7 @@ class Pipeline:
     @property
     def has_images(self) -> bool:
         """Whether a batch may hold images."""
-        if self.catalog.processor is None:
+        if self.catalog.processor is None or not self.catalog.task.is_sft:
             return False
         if not self.datasets:  # A plug-in gets its collator before anything is read, and may yet come upon images.
             return not self.packed
@@ -101,8 +101,11 @@ class Pipeline:
         """The collator for this data. `options` are those of TRL's."""
         from tuning.loader.collator import choose_collator
 
-        processor = self.catalog.processor if self.has_images else None
-        collator: Collate = choose_collator(self.catalog.task, self.catalog.pad_token_id, processor, **options)
+        catalog = self.catalog
+        processor = catalog.processor if self.has_images else None
+        collator: Collate = choose_collator(
+            catalog.task, catalog.pad_token_id, processor, catalog.max_seq_length, **options
+        )
         return collator
 
     def dataloader(

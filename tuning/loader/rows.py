@@ -22,11 +22,10 @@ def rows_of(sequence: ExampleSequence, epochs: int) -> Iterator[dict[str, Any]]:
         for number in draw.numbers.tolist():
             if text := rows.opened_by(number):
                 [place] = draw.window.store.places(np.array([number]))
-                yield json.loads(text) | {
-                    "dataset": names[draw.dataset],
-                    "file": place.file,
-                    "line": lines.number(place),
-                }
+                row = json.loads(text)
+                origin = {"dataset": names[draw.dataset], "file": place.file, "line": lines.number(place)}
+                # A prompt keeps its row's columns, even those with one of these names.
+                yield row | {name: value for name, value in origin.items() if name not in row}
 
 
 class _WindowRows:

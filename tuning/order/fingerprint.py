@@ -82,9 +82,10 @@ class Fingerprint(BaseModel):
     def changed_settings(self, saved: "Fingerprint") -> list[str]:
         """Each setting that differs from the saved one, in words."""
         changes = []
-        for key, value in self.settings.items():
-            if saved.settings.get(key) != value:
-                changes.append(f"{key} was {saved.settings.get(key)} and is {value}")
+        now, then = ({"task": "sft"} | one.settings for one in (self, saved))  # Only other tasks are stored.
+        for key, value in now.items():
+            if then.get(key) != value:
+                changes.append(f"{key} was {then.get(key)} and is {value}")
         for key in self.encoding | saved.encoding:
             if saved.encoding.get(key) != self.encoding.get(key):
                 changes.append(f"the {key} differs")

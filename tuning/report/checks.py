@@ -21,8 +21,9 @@ def find_warnings(dataset: Dataset, epoch: dict[str, Any], sampling_unit: str) -
         *loss_findings(dataset.tally),
         *run_checks(dataset.tally),
         *check_passes(dataset.config, epoch["passes"]),
-        *_check_share_of_loss(dataset.config, epoch["shares"], sampling_unit),
     ]
+    if dataset.tally.task.is_sft:  # In the other tasks each example weighs the same, however long it is.
+        findings += _check_share_of_loss(dataset.config, epoch["shares"], sampling_unit)
     return [finding for finding in findings if finding.is_warning]
 
 

@@ -14,6 +14,7 @@ from tuning.loader.sequence import examples_of
 from tuning.order.mix import Draw
 from tuning.order.position import DatasetPosition
 from tuning.report.table import from_here
+from tuning.transform.examples import CHOSEN, LABEL, MAIN, MARGIN, Example
 from tuning.transform.tokens.flat import Tokens
 
 # A piece that comes more often than this in a row is shown once, with its count.
@@ -77,11 +78,22 @@ def _decode(catalog: Catalog, draw: Draw) -> list[Decoded]:
     for example in examples_of(draw):
         assert example.origin, "an example from the cache knows its row"
         place = from_here(example.origin.place().at_once())
-        for tokens in example.sequences.values():
+        for name, tokens in example.sequences.items():
+            heading = ", ".join([place, *_remarks(example, name)])
             for document in _documents(tokens):
                 trained = int(document.is_trained().sum())
-                decoded.append(Decoded(place, len(document.ids), trained, list(_pieces(catalog, document))))
+                decoded.append(Decoded(heading, len(document.ids), trained, list(_pieces(catalog, document))))
     return decoded
+
+
+def _remarks(example: Example[Tokens], sequence: str) -> Iterator[str]:
+    """What a heading says of a sequence beside its place: which answer it is, and how that was judged."""
+    if sequence != MAIN:
+        yield sequence
+    if LABEL in example.values:
+        yield "good" if example.values[LABEL] else "bad"
+    if example.values.get(MARGIN) and sequence == CHOSEN:
+        yield f"by a margin of {example.values[MARGIN]:g}"
 
 
 def pieces_of(catalog: Catalog, sequence: Tokens) -> list[Piece]:

@@ -13,6 +13,7 @@ from tuning.errors import TuningError
 from tuning.loader.pipeline import Pipeline
 from tuning.report.checks import find_warnings
 from tuning.report.epoch import Epoch, first_epoch
+from tuning.report.preferences import check_preferences
 from tuning.report.stages import describe_stages
 from tuning.transform.index import UNITS
 
@@ -49,7 +50,10 @@ def make_report(pipeline: Pipeline) -> Report:
             "shares": {unit: size[unit] / (total[unit] or 1) for unit in UNITS},
         }
         warnings += find_warnings(dataset, entry["epoch"], settings.sampling_unit)
+    warnings += check_preferences(pipeline.sequence(TRAIN))
+    task = {} if pipeline.catalog.task.is_sft else {"task": settings.task}
     return {
+        **task,
         **settings.model_dump(include=_SETTINGS),
         "max_seq_length": pipeline.catalog.max_seq_length,
         "stop_tokens": pipeline.stop_tokens,

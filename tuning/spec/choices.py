@@ -3,6 +3,7 @@
 from typing import Literal
 
 Shape = Literal["pretokenized", "vision", "chat", "prompt-completion", "instruction", "input-output", "text"]
+TaskName = Literal["sft", "dpo", "reward", "kto", "prompts"]
 TrainOn = Literal["assistant", "last_assistant", "all"]
 LongRowPolicy = Literal["truncate", "whole_turns", "split", "drop", "error"]
 BadRowPolicy = Literal["error", "skip"]

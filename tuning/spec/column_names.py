@@ -8,6 +8,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tuning.spec.choices import Shape
+
 NamesByRole = Mapping[str, tuple[str, ...]]
 
 
@@ -112,7 +114,7 @@ RARE_QUESTION_ANSWER = Roles(
 )
 SEGMENTS = Roles(required={"segments": ("segments",)}, holds_turns=("segments",))
 
-# No shape reads the rest. They are known so that no bad answer is trained, and nothing that matters is left out.
+# No shape of SFT reads the rest. They are known so that no bad answer is trained, and nothing that matters is left out.
 
 PREFERENCE_PAIRS = {
     "chosen": "rejected",
@@ -140,6 +142,55 @@ VERDICTS = {
     **dict.fromkeys(("-1", "-1.0"), False),
 }
 """What such a column may say, besides true and false, or 1 and 0."""
+
+# The other tasks read these, each with its shape. The first that fits wins.
+
+_ANSWERS: NamesByRole = {"chosen": tuple(PREFERENCE_PAIRS), "rejected": tuple(PREFERENCE_PAIRS.values())}
+_LABEL: NamesByRole = {"label": KTO_LABEL_NAMES}
+_PROMPT: NamesByRole = {"prompt": ("prompt",)}
+_INPUT_AS_PROMPT: NamesByRole = {"prompt": ("input",)}
+_INSTRUCTION: NamesByRole = {"instruction": ("instruction",)}
+_REQUEST: NamesByRole = {"user": REQUEST_NAMES}
+MARGIN_ROLE: NamesByRole = {"margin": ("margin",)}
+
+
+def _exported(*names: str) -> Roles:
+    return Roles({name: (name,) for name in names})
+
+
+def _labelled(roles: Roles) -> Roles:
+    return Roles({**roles.required, **_LABEL}, roles.optional, roles.holds_turns)
+
+
+PAIRS: tuple[tuple[Shape, Roles], ...] = (
+    ("pretokenized", _exported("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")),
+    ("prompt-completion", Roles({**_PROMPT, **_ANSWERS}, _CHAT_EXTRAS, holds_turns=("prompt", *_ANSWERS))),
+    ("chat", Roles({**CHAT.required, **_ANSWERS}, _CHAT_EXTRAS)),
+    ("prompt-completion", Roles({**_PROMPT, **_ANSWERS}, PROMPT_COMPLETION.optional)),
+    ("instruction", Roles({**_INSTRUCTION, **_ANSWERS}, INSTRUCTION.optional)),
+    ("prompt-completion", Roles({**_INPUT_AS_PROMPT, **_ANSWERS}, _RESPONSES_EXTRAS, holds_turns=("prompt",))),
+    ("instruction", Roles({**_REQUEST, **_ANSWERS}, RARE_QUESTION_ANSWER.optional)),
+    ("chat", Roles(_ANSWERS, _CHAT_EXTRAS, holds_turns=tuple(_ANSWERS))),
+    ("text", Roles(_ANSWERS)),
+)
+LABELLED: tuple[tuple[Shape, Roles], ...] = (
+    ("pretokenized", _labelled(_exported("input_ids", "labels"))),
+    ("prompt-completion", _labelled(MESSAGES_COMPLETION)),
+    ("prompt-completion", _labelled(PROMPT_COMPLETION)),
+    ("chat", _labelled(CHAT)),
+    ("instruction", _labelled(INSTRUCTION)),
+    ("prompt-completion", _labelled(MESSAGES_OUTPUT)),
+    ("instruction", _labelled(RARE_QUESTION_ANSWER)),
+)
+EXPORTED_PROMPT = _exported("input_ids", "labels", "prompt_row")
+PROMPTS: tuple[tuple[Shape, Roles], ...] = (
+    ("prompt-completion", Roles(_PROMPT, _CHAT_EXTRAS)),
+    ("chat", CHAT),
+    ("instruction", Roles(_INSTRUCTION, INSTRUCTION.optional)),
+    ("chat", RARE_CHAT),
+    ("instruction", Roles(_REQUEST, RARE_QUESTION_ANSWER.optional)),
+    ("text", TEXT),
+)
 
 CONTEXT_NAMES = frozenset(
     name.casefold()

@@ -16,6 +16,7 @@ from tuning.spec.layers import read_layers, with_assignments
 from tuning.spec.locations import anchor_paths, expand_paths
 from tuning.spec.model import Model, PathText, explain, mistake
 from tuning.spec.settings import ProcessorConfig
+from tuning.spec.task_keys import refuse_keys_against_task
 from tuning.spec.training import with_data_keys_moved
 from tuning.spec.yaml_file import ConfigSource, read_text
 
@@ -141,6 +142,11 @@ class DataConfig(Model):
         for index, dataset in enumerate(self.datasets):
             if dataset.split and dataset.split.needs_size:
                 raise mistake(message, "datasets", index, "split")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_task(self) -> Self:
+        refuse_keys_against_task(self.dataprocessor, self.datasets)
         return self
 
     @model_validator(mode="after")

@@ -89,6 +89,10 @@ class Columns(Model):
     messages: Column | None = None
     tools: Column | None = None
     images: Column | None = None
+    chosen: Column | None = None
+    rejected: Column | None = None
+    label: Column | None = None
+    margin: Column | None = None
 
     @property
     def names(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tuning.files import as_path, is_url
-from tuning.spec.choices import BadRowPolicy, ChangedDataPolicy, LongRowPolicy
+from tuning.spec.choices import BadRowPolicy, ChangedDataPolicy, LongRowPolicy, TaskName
 from tuning.spec.dataset import Paths, TemplateKwargs, Weight, one_or_many
 from tuning.spec.model import Model, PathText, mistake
 from tuning.spec.yaml_file import read_text
@@ -33,6 +33,8 @@ class ProcessorConfig(Model):
 
     type: str = "default"
     """Which loader to build. Others than `default` are experimental plug-ins."""
+    task: TaskName = "sft"
+    """What the data is for, which decides what an example holds."""
     seed: int = 42
     """Decides the split and the order."""
     max_seq_length: int | None = Field(None, ge=2)
@@ -56,7 +58,7 @@ class ProcessorConfig(Model):
     on_bad_row: BadRowPolicy = "error"
     """Whether a row that can't be used stops the run, or is counted and listed in an export's `rejects.jsonl`."""
     on_long_row: LongRowPolicy | None = None
-    """What becomes of an example above `max_seq_length`. By default `split` for plain text, else `truncate`."""
+    """What becomes of an example above `max_seq_length`. By default SFT splits or truncates it; others drop it."""
     deduplicate: bool = False
     """Drop examples with the ids and labels of an earlier one, or of one that is held out."""
     decontaminate: Decontaminate | None = None

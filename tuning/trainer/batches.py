@@ -66,18 +66,18 @@ class OurBatches(LoaderFactory):
     def check_before_model(self, args: TrainingArguments) -> None:
         if self._catalog.settings.streaming and args.max_steps <= 0:
             raise needs_max_steps()
-        facts = [Fact("whether to evaluate", _evaluates(args))]
+        facts = [Fact("whether to evaluate", evaluates(args))]
         with waiting_for_all_ranks():
             # Building a split's sequence prepares its data, and raises if there is none.
             facts += _facts_of(self._pipeline.sequence("train"), "training")
-            if _evaluates(args):
+            if evaluates(args):
                 facts += _facts_of(self._pipeline.sequence("validation"), "validation")
         check_that_ranks_agree(facts, "Give all machines the same files, config and tokenizer.")
 
     def check_after_model(self, *, custom_collator: bool) -> None:
         if self._pipeline.packed and not custom_collator:
             args = self._trainer.args
-            check_isolation(self._trainer, max(args.train_batch_size, args.eval_batch_size if _evaluates(args) else 0))
+            check_isolation(self._trainer, max(args.train_batch_size, args.eval_batch_size if evaluates(args) else 0))
             announce_dense_mask(self._trainer, self._catalog.max_seq_length)
 
     def training(self) -> Feed:
@@ -114,7 +114,7 @@ class PluginBatches(LoaderFactory):
         """Check nothing: a plug-in can't be built without the trainer's collator."""
 
     def check_after_model(self, *, custom_collator: bool) -> None:
-        if _evaluates(self._trainer.args):
+        if evaluates(self._trainer.args):
             self._trainer.get_eval_dataloader()  # A plug-in that can't validate then says so before training.
 
     def training(self) -> Feed:
@@ -164,5 +164,6 @@ def _facts_of(sequence: ExampleSequence, side: str) -> list[Fact]:
     return facts
 
 
-def _evaluates(args: TrainingArguments) -> bool:
+def evaluates(args: TrainingArguments) -> bool:
+    """Whether a run with these arguments evaluates at any time."""
     return bool(args.eval_strategy != "no" or args.eval_on_start)

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
-from transformers import GenerationConfig, Trainer
+from transformers import AutoModelForSequenceClassification, GenerationConfig, Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from trl import RewardTrainer
 from trl.trainer.utils import create_model_from_path
 
 from tuning.errors import TuningError, file_errors, listed
@@ -40,12 +41,19 @@ def save_merged_model(trainer: Trainer, base: str, options: dict[str, Any], adap
     The trainer's own model may be sharded or quantized, so one process loads the base again, whole and on the CPU.
     """
     unset_hf_deepspeed_config()  # Or else ZeRO 3 would shard this one too.
-    model = create_model_from_path(base, **options | {"device_map": None, "attn_implementation": None})
+    options = options | {"device_map": None, "attn_implementation": None}
+    is_reward_model = isinstance(trainer, RewardTrainer)
+    if is_reward_model:
+        model = create_model_from_path(base, AutoModelForSequenceClassification, **options | {"num_labels": 1})
+        model.config.get_text_config().pad_token_id = trainer.model.config.get_text_config().pad_token_id
+    else:
+        model = create_model_from_path(base, **options)
     size = trainer.model.config.get_text_config().vocab_size
     if size != model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(size)  # The adapter holds the new rows.
     merged = PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
-    merged.generation_config = GenerationConfig.from_pretrained(adapter)
+    if not is_reward_model:
+        merged.generation_config = GenerationConfig.from_pretrained(adapter)
     with file_errors(f"save the model to {folder}"), explain_full_disk(folder):
         earlier = _versions(folder)
         merged.save_pretrained(folder)

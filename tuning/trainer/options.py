@@ -1,4 +1,4 @@
-"""SFTTrainer has data options of its own. The data config decides, and an option that says otherwise is refused."""
+"""TRL's trainers have data options of their own. The data config decides, and one that says otherwise is refused."""
 
 import copy
 import dataclasses
@@ -10,8 +10,8 @@ from trl import SFTConfig
 from tuning.errors import TuningError
 from tuning.loader.pipeline import Pipeline
 from tuning.spec.yaml_file import read_text
+from tuning.transform.tasks import Task
 
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(SFTConfig)}
 _DATA_KEYWORDS = ("eval_dataset", "formatting_func", "train_dataset")
 
 
@@ -22,14 +22,27 @@ def refuse_data_keywords(keywords: dict[str, Any]) -> None:
             raise TuningError(f"{name} has no place here: the data config describes the data. Leave it out.")
 
 
-def check_data_options(args: SFTConfig, pipeline: Pipeline) -> None:
-    """Refuse each data option that isn't at its default, unless its value is true of the data."""
+def check_task(task: Task, pipeline: Pipeline) -> None:
+    """Refuse data that is for another task than the trainer's."""
+    if pipeline.catalog.task.name != task.name:
+        raise TuningError(
+            f"this trainer is for the task {task.name}, and the data is for {pipeline.catalog.task.name}. "
+            f"Set `task: {task.name}` under `dataprocessor`, or use the trainer of that task."
+        )
+
+
+def check_data_options(args: Any, config_class: type, pipeline: Pipeline) -> None:
+    """Refuse each data option of TRL's `config_class` that isn't at its default, unless it is true of the data."""
+    defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
+
+    def given(name: str) -> Any:
+        return getattr(args, name, None)  # Only SFTConfig has all of the options.
 
     def check(name: str, agrees: bool, fact: str) -> None:
-        value = getattr(args, name)
-        if value != _DEFAULTS[name] and not agrees:
+        if name in defaults and given(name) != defaults[name] and not agrees:
             raise TuningError(
-                f"SFTConfig has {name}={value!r}, but {fact}. Leave {name} out, or change the data config."
+                f"{config_class.__name__} has {name}={given(name)!r}, but {fact}. "
+                f"Leave {name} out, or change the data config."
             )
 
     def refuse(name: str, fact: str) -> None:
@@ -44,7 +57,7 @@ def check_data_options(args: SFTConfig, pipeline: Pipeline) -> None:
     refuse("truncation_mode", "long examples keep their start")
     packing_fact = f"the data has packing: {pipeline.packed}"
     check("packing", pipeline.packed, packing_fact)
-    check("eval_packing", args.eval_packing == pipeline.packed, packing_fact)
+    check("eval_packing", given("eval_packing") == pipeline.packed, packing_fact)
     refuse("packing_strategy", "packs are made by best fit decreasing")
 
     # Order and batches.
@@ -60,19 +73,21 @@ def check_data_options(args: SFTConfig, pipeline: Pipeline) -> None:
     # Tokenizing.
     num_proc = settings.num_proc
     check("dataset_num_proc", args.dataset_num_proc == num_proc, f"num_proc is {num_proc or 'not set'}")
-    check("dataset_kwargs", set(args.dataset_kwargs or {}) <= {"skip_prepare_dataset"}, "TRL prepares nothing")
+    check("dataset_kwargs", set(given("dataset_kwargs") or {}) <= {"skip_prepare_dataset"}, "TRL prepares nothing")
     eos_token = pipeline.catalog.tokenizer.eos_token
-    check("eos_token", args.eos_token == eos_token, f"the data's EOS is {eos_token!r}")
-    same_template = _holds_template(args.chat_template_path, pipeline.catalog.tokenizer.chat_template)
+    check("eos_token", given("eos_token") == eos_token, f"the data's EOS is {eos_token!r}")
+    same_template = _holds_template(given("chat_template_path"), pipeline.catalog.tokenizer.chat_template)
     check("chat_template_path", same_template, "the data uses another chat template")
     text_columns = {tally.columns.get("text") for tally in tallies}
-    check("dataset_text_field", args.dataset_text_field in text_columns, "no dataset takes its text from that column")
+    check(
+        "dataset_text_field", given("dataset_text_field") in text_columns, "no dataset takes its text from that column"
+    )
 
     # What is trained.
     masked = {tally.has_masks for tally in tallies}
     shapes = ", ".join(sorted({tally.shape for tally in tallies}))
     for name in ("assistant_only_loss", "completion_only_loss"):
-        check(name, masked == {getattr(args, name)}, f"what is trained follows from the data's shape ({shapes})")
+        check(name, masked == {given(name)}, f"what is trained follows from the data's shape ({shapes})")
 
 
 def _holds_template(path: str | None, template: str | None) -> bool:
@@ -87,4 +102,14 @@ def without_data_options(args: SFTConfig, *, packing: bool) -> SFTConfig:
     changed.assistant_only_loss = False
     changed.max_length = None
     changed.chat_template_path = None
+    return changed
+
+
+def without_preparation(args: Any) -> Any:
+    """Return a copy of a preference trainer's `args` with which TRL changes neither examples nor the tokenizer."""
+    changed = copy.copy(args)
+    changed.max_length = None
+    changed.remove_unused_columns = False
+    if hasattr(changed, "chat_template_path"):
+        changed.chat_template_path = None
     return changed

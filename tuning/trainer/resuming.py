@@ -1,7 +1,7 @@
 """The mixin that feeds a TRL trainer from our loader, and makes it resume exactly.
 
-No other file uses a private name of the trainers of transformers or TRL. `tests/test_dependencies.py` tries each one
-on a stock trainer.
+Only this file and `preference.py` use private names of the trainers of transformers or TRL.
+`tests/test_dependencies.py` tries each one on a stock trainer.
 """
 
 import os
@@ -60,6 +60,8 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
         self._ledger = Ledger(args, None, None)
         self.token_losses: torch.Tensor | None = None
         """A trainer that knows the loss of each trained token of a batch puts them here, in order, for the ledger."""
+        self.noted_in_checkpoints: dict[str, str] = {}
+        """What a trainer adds to our entry of each checkpoint."""
         # Our entry of the checkpoint that is being resumed. It is empty in a fresh run.
         self._resumed_state: dict[str, Any] = {}
         # `train` overwrites `args.max_steps` with its plan, so what the caller asked for is kept apart.
@@ -204,7 +206,7 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
             (checkpoint / TRAINER_STATE_NAME).unlink(missing_ok=True)
         with explain_full_disk(checkpoint):
             entry = describe_run(self.args) | self._current_feed.save(checkpoint) | self._ledger.save()
-        entry |= self._log_sums()
+        entry |= self._log_sums() | self.noted_in_checkpoints
         if "optimizer_flags" in self._resumed_state:  # The resumed optimizer has kept those, whatever `args` says.
             entry["optimizer_flags"] = self._resumed_state["optimizer_flags"]
         self.state.stateful_callbacks[STATE_KEY] = entry

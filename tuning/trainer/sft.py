@@ -5,22 +5,20 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import PeftModel
 from transformers.trainer_utils import EvalLoopOutput
-from transformers.utils import GENERATION_CONFIG_NAME
 from trl import SFTConfig, SFTTrainer
 
 from tuning.processor import DataProcessor
 from tuning.trainer.backends import Backend, backend_in_use
 from tuning.trainer.batches import choose_batches
 from tuning.trainer.embeddings import with_added_tokens
-from tuning.trainer.options import check_data_options, refuse_data_keywords, without_data_options
+from tuning.trainer.options import check_data_options, check_task, refuse_data_keywords, without_data_options
 from tuning.trainer.resuming import ResumableTrainer
 from tuning.trainer.setup import check_setup
-from tuning.trainer.stopping import add_stop_tokens
-from tuning.trainer.validation import LossSums
+from tuning.trainer.stopping import add_stop_tokens, save_stop_tokens
+from tuning.trainer.validation import LossSums, padded_across_ranks
 from tuning.transform.examples import IMAGES
-from tuning.transform.tokens.flat import UNTRAINED
+from tuning.transform.tasks import SFT
 
 
 class StatefulSFTTrainer(ResumableTrainer, SFTTrainer):  # type: ignore[misc]
@@ -34,10 +32,11 @@ class StatefulSFTTrainer(ResumableTrainer, SFTTrainer):  # type: ignore[misc]
     def __init__(self, model: Any, args: SFTConfig, data: DataProcessor, **keywords: Any) -> None:
         refuse_data_keywords(keywords)
         pipeline = data.pipeline
+        check_task(SFT, pipeline)
         # This only keeps the trainer for later: `check_before_model` is all that may be called before it is set up.
         batches = choose_batches(self, data)
         batches.check_before_model(args)
-        check_data_options(args, pipeline)
+        check_data_options(args, SFTConfig, pipeline)
         self._pipeline = pipeline
         self._eval_sums = LossSums()
 
@@ -71,11 +70,7 @@ class StatefulSFTTrainer(ResumableTrainer, SFTTrainer):  # type: ignore[misc]
         """Save the model with a generation config that stops where the trained replies end."""
         add_stop_tokens(self.model.generation_config, self._pipeline)  # A stream may have shown more since the start.
         super().save_model(output_dir, *args, **kwargs)
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        if self.args.should_save and isinstance(model, PeftModel):  # PEFT saves no generation config.
-            folder = Path(output_dir or self.args.output_dir)
-            folder.mkdir(parents=True, exist_ok=True)  # For a sharded checkpoint, nothing has been written yet.
-            model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+        save_stop_tokens(self, Path(output_dir or self.args.output_dir))
 
     def evaluation_loop(
         self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
@@ -89,11 +84,7 @@ class StatefulSFTTrainer(ResumableTrainer, SFTTrainer):  # type: ignore[misc]
         """Evaluate one batch, and add its loss to the sums."""
         loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
         self._eval_sums.add(loss, inputs)
-        # The ranks' outputs are gathered next, and a last step may give them batches of unequal size.
-        for index, output in enumerate(outputs):
-            if output is not None:
-                outputs[index] = self.accelerator.pad_across_processes(output, dim=0, pad_index=UNTRAINED)
-        return loss, *outputs
+        return loss, *padded_across_ranks(self, outputs)
 
 
 def _token_losses(outputs: Any, loss_type: str) -> torch.Tensor:

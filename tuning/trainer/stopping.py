@@ -1,8 +1,11 @@
 """Make a model stop, at inference, where its examples taught it to."""
 
+from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
+from peft import PeftModel
+from transformers import GenerationConfig, Trainer
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from tuning.loader.pipeline import Pipeline
 from tuning.log import log
@@ -22,6 +25,14 @@ def add_stop_tokens(config: GenerationConfig, pipeline: Pipeline) -> None:
                 f"replies end in {token!r}, which is no single token, so it is saved as a stop string and generate() "
                 "needs the tokenizer. To stop on a token instead, add it to the tokenizer and the model."
             )
+
+
+def save_stop_tokens(trainer: Trainer, folder: Path) -> None:
+    """Write the generation config beside an adapter, since PEFT saves none."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if trainer.args.should_save and isinstance(model, PeftModel):
+        folder.mkdir(parents=True, exist_ok=True)  # For a sharded checkpoint, nothing has been written yet.
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
 
 
 def _including(setting: Any, value: object) -> list[object]:

@@ -1,4 +1,4 @@
-"""Validation loss per trained token, for each dataset and for all.
+"""Validation loss per trained token or per example, for each dataset and for all.
 
 The stock loss is a mean of batch means, which would count a filler and change with the batch size.
 """
@@ -64,11 +64,18 @@ def announcing_last_batch(trainer: Trainer, batches: Any) -> Iterator[None]:
         trainer.compute_metrics = compute_metrics
 
 
+def padded_across_ranks(trainer: Trainer, outputs: list[Any]) -> list[Any]:
+    """Return a batch's outputs in one size on all ranks. They are gathered next, and a last step may be uneven."""
+    pad = trainer.accelerator.pad_across_processes
+    return [None if output is None else pad(output, dim=0, pad_index=UNTRAINED) for output in outputs]
+
+
 class _BatchLoss(NamedTuple):
     dataset: str | None
     """The name of the batch's dataset. It is unknown for batches that aren't our loader's."""
     summed_loss: float
-    trained_tokens: int
+    size: int
+    """The number of trained tokens, or of examples, that the sum is over."""
 
 
 class LossSums:
@@ -78,26 +85,32 @@ class LossSums:
         self._batches = batches
         self._batch_losses: list[_BatchLoss] = []
 
+    @property
+    def current_dataset(self) -> str | None:
+        """The name of the dataset that the latest batch came from, if that is known."""
+        return self._batches.current_name if isinstance(self._batches, DatasetByDataset) else None
+
     def add(self, mean_loss: torch.Tensor | None, batch: object) -> None:
-        """Record the latest batch. One that has no loss or no labels is left out."""
+        """Record the latest batch by its trained tokens. One that has no loss or no labels is left out."""
         if mean_loss is None or not isinstance(batch, Mapping) or "labels" not in batch:
             return
         # Nothing predicts the first token, so its label doesn't count.
-        trained_tokens = int(batch["labels"][..., 1:].ne(UNTRAINED).sum())
-        # A filler has no trained tokens, and their mean loss may be NaN.
-        summed_loss = float(mean_loss) * trained_tokens if trained_tokens else 0
-        dataset = self._batches.current_name if isinstance(self._batches, DatasetByDataset) else None
-        self._batch_losses.append(_BatchLoss(dataset, summed_loss, trained_tokens))
+        self.add_mean(mean_loss, int(batch["labels"][..., 1:].ne(UNTRAINED).sum()))
+
+    def add_mean(self, mean_loss: torch.Tensor, size: int) -> None:
+        """Record the latest batch, whose loss is the mean over so many tokens or examples."""
+        summed_loss = float(mean_loss) * size if size else 0  # A filler has none, and its mean loss may be NaN.
+        self._batch_losses.append(_BatchLoss(self.current_dataset, summed_loss, size))
 
     def losses(self, prefix: str) -> dict[str, float]:
-        """Return the losses per trained token over all ranks, by metric name. Every rank must call this."""
+        """Return the mean losses over all ranks, by metric name. Every rank must call this."""
         losses: defaultdict[str, list[float]] = defaultdict(list)
-        tokens: Counter[str] = Counter()
+        sizes: Counter[str] = Counter()
         for batch in gather_object(self._batch_losses):
             metrics = [f"{prefix}_loss"]
             if batch.dataset:
                 metrics.append(f"{prefix}_{batch.dataset}_loss")
             for metric in metrics:
                 losses[metric].append(batch.summed_loss)
-                tokens[metric] += batch.trained_tokens
-        return {metric: math.fsum(losses[metric]) / max(1, tokens[metric]) for metric in losses}
+                sizes[metric] += batch.size
+        return {metric: math.fsum(losses[metric]) / max(1, sizes[metric]) for metric in losses}

@@ -89,13 +89,14 @@ class _Transform:
         layout = self._settle_layout(rows)
         finder = RoleFinder(self.task.rules, layout, self.recipe.may_read_image_column)
         shaped = self._read_shapes(families, finder)
-        note_ignored_columns(rows, finder.rule.shape, self.recipe, self.counts)
+        if not self.task.gives_prompts:  # Then no column is ignored.
+            note_ignored_columns(rows, finder.rule.shape, self.recipe, self.counts)
         whole = self._tokenize(shaped)
         if self.recipe.keeps_rows:
             whole = replace(whole, whole_rows=self._whole_rows(shaped, whole))
         fitted = self._fit(whole, shaped, finder)
         kept = self._drop_untrainable(fitted)
-        self._count_lost_rows(rows, shaped, whole, kept, finder)
+        self._count_lost_rows(rows, shaped, whole, fitted, kept, finder)
         kept_rows = set(kept.rows.tolist())
         kept_families = [family for family in families if family[0].number in kept_rows]
         return self._result(kept, layout, find_matches(kept_families, self.raw_rows, finder, self.recipe))
@@ -117,7 +118,7 @@ class _Transform:
         self.counts.column_names = dict.fromkeys(column_names(rows))
         first_file, last_file = rows[0].place.file, rows[-1].place.file
         with located(first_file if first_file == last_file else f"{first_file} to {last_file}"):
-            return settle_layout(rows, self.recipe, self.task.rules)
+            return settle_layout(rows, self.recipe, self.task)
 
     def _read_shapes(self, families: list[Family], finder: RoleFinder) -> dict[int, list[ShapedExample]]:
         """The examples of each row that isn't bad, as documents that are yet to be tokenized."""
@@ -150,7 +151,7 @@ class _Transform:
         return tokenize_examples(examples, rows, self.task.sequences, self.task.values, self.recipe, self.counts)
 
     def _whole_rows(self, shaped: dict[int, list[ShapedExample]], whole: Examples) -> list[str]:
-        writer = RowWriter(self.recipe, whole)
+        writer = RowWriter(self.recipe, whole, self.task.write_row)
         texts = []
         for number, examples in shaped.items():
             with located(self.raw_rows[number].place):
@@ -172,9 +173,10 @@ class _Transform:
             return truncate(examples, whole_turn_limits(examples, as_shaped, limit, self.recipe.encoder), self.counts)
         if policy == "error":
             place = self.raw_rows[examples.rows[too_long[0]]].place
+            choices = "whole_turns, truncate, split or drop" if self.task.is_sft else "drop"
             raise Unskippable(
                 f"{place}: the row has {lengths[too_long[0]]:,} tokens, and max_seq_length is {limit:,}. "
-                "Raise that, or set `on_long_row` to whole_turns, truncate, split or drop."
+                f"Raise that, or set `on_long_row` to {choices}."
             )
         return fit(examples, limit, policy, self.counts)
 
@@ -191,6 +193,7 @@ class _Transform:
         rows: list[PlacedRow],
         shaped: dict[int, list[ShapedExample]],
         whole: Examples,
+        fitted: Examples,
         kept: Examples,
         finder: RoleFinder,
     ) -> None:
@@ -201,8 +204,14 @@ class _Transform:
         usable_when_whole = set(whole.rows[self.task.keeps(whole)].tolist())
         usable_when_whole.update(row.number for row in rows if row.lost_replies)
         reads_markers = self.recipe.masks_by_response_template(finder.rule.shape)
+        reasons = {row.number: row.dropped_for for row in rows if row.dropped_for}
+        for examples in (whole, fitted):
+            is_equal = examples.has_equal_answers() & (examples.trained_counts() > 0)
+            reasons |= dict.fromkeys(examples.rows[is_equal].tolist(), Reason.EQUAL_ANSWERS)
         for number in lost_rows:
-            if number in usable_when_whole:
+            if number in reasons:
+                self.counts.drop(reasons[number])
+            elif number in usable_when_whole:
                 self.counts.drop(Reason.TOO_LONG)
             elif reads_markers and shaped[number]:
                 self.counts.drop(Reason.WITHOUT_MARKER)

@@ -15,6 +15,7 @@ class Reason(Enum):
     FILTERED = "by the filter", ""
     BY_HANDLER = "by the handler", "Check that the handler is meant to drop so many"
     TOO_LONG = "as too long", "Raise max_seq_length, or choose another `on_long_row`"
+    EQUAL_ANSWERS = "with equal answers", "Look for copied answers, and for a cut that falls before the two differ"
     WITHOUT_MARKER = (
         "without the response_template",
         "Check that `response_template` is spelled as in the text, spaces and line breaks included",
@@ -83,6 +84,8 @@ class Counts:
     """The trained replies that have no text, no reasoning and no call."""
     untemplated_prompts: int = 0
     """The prompts that were joined to their completion as plain strings, though the model has a chat template."""
+    pairs_with_two_prompts: int = 0
+    """The pairs whose conversations first differ in a message that is no reply."""
     examples_split: int = 0
     """The examples that were cut into several."""
     texts_declined: int = 0
@@ -92,6 +95,8 @@ class Counts:
     """The columns that rows have after the handlers, in the order in which they first appear."""
     roles: set[str] = field(default_factory=set)
     """The roles that a column has played in some row."""
+    handed_out_columns: set[str] = field(default_factory=set)
+    """The columns that prompts are handed out with."""
     column_concerns: dict[str, str] = field(default_factory=dict)
     """From each ignored column that probably matters to its `Concern`."""
     ignored_keys: set[str] = field(default_factory=set)

@@ -1,7 +1,7 @@
 """Examples: what rows become, and all that the later stages know of them.
 
 An example has one or more named sequences, and maybe some values. Its task says which. An example for SFT has one
-sequence, and a preference pair would have two. However many it has, it is cut, dropped and shuffled as one.
+sequence, and a preference pair has two. However many it has, it is cut, dropped and shuffled as one.
 """
 
 from collections.abc import Sequence
@@ -10,13 +10,25 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tuning.arrays import Ints
+from tuning.arrays import Ints, Mask
 from tuning.sources.places import CompactPlaces, Place
 from tuning.transform.document import Images
 from tuning.transform.tokens.flat import Tokens
 
 MAIN = ""
 """The name of the sequence in an example that has only one. Its columns have no prefix."""
+
+CHOSEN = "chosen"
+REJECTED = "rejected"
+SIDES = (CHOSEN, REJECTED)
+"""The names of the two sequences of a pair."""
+
+LABEL = "label"
+"""The value that says whether an example's answer is a good one."""
+MARGIN = "margin"
+"""The value by which the reward of a pair's chosen answer is to exceed the other's."""
+PROMPT_ROW = "prompt_row"
+"""The value that holds a prompt and its row's other columns, as JSON."""
 
 IMAGES = "images"
 """The column that is handed out with the bytes of each image's file."""
@@ -112,6 +124,15 @@ class Examples:
         """The number of trained tokens in each example, over all its sequences."""
         counts: Ints = np.sum([tokens.trained_counts() for tokens in self.sequences.values()], axis=0)
         return counts
+
+    def has_equal_answers(self) -> Mask:
+        """Whether each example is a pair whose two sequences have the same ids."""
+        is_equal = np.zeros(len(self), bool)
+        if tuple(self.sequences) == SIDES:
+            chosen, rejected = self.sequences.values()
+            for number in np.flatnonzero(chosen.lengths == rejected.lengths).tolist():
+                is_equal[number] = np.array_equal(chosen[number].ids, rejected[number].ids)
+        return is_equal
 
     def image_ends(self) -> Ints:
         """For each example, the position before which no cut may fall. It is 0 without images."""

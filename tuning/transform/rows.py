@@ -9,6 +9,7 @@ from tuning.sources.chunk import Row
 from tuning.sources.places import Place
 from tuning.spec.choices import BadRowPolicy
 from tuning.transform.cells import cell, text_cell
+from tuning.transform.counts import Reason
 
 
 class ReplyMask(NamedTuple):
@@ -37,6 +38,8 @@ class PlacedRow:
     reply_mask: ReplyMask | None = None
     lost_replies: bool = False
     """Whether a handler that tokenizes has cut off all that the row would have trained."""
+    dropped_for: Reason | None = None
+    """Why the row's shape gave no example, if there is more to say than that it has nothing to train."""
     roles: dict[str, str] = field(default_factory=dict)
     """The column that plays each role, once the row's shape is known."""
 

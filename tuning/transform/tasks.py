@@ -1,11 +1,12 @@
 """A task says what the data is for, and so what an example is. All other stages are the same for every task."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuning.arrays import Mask
 from tuning.spec.choices import LongRowPolicy, Shape
-from tuning.transform.examples import MAIN, Examples, columns_of
+from tuning.transform.examples import LABEL, MAIN, MARGIN, PROMPT_ROW, SIDES, Examples, columns_of
+from tuning.transform.shapes import task_rules, writing
 from tuning.transform.shapes.rules import SFT_RULES, ShapeRule
 
 
@@ -27,6 +28,20 @@ class Task:
     """Gives the policy for long examples of a shape, where the config has no `on_long_row`."""
     keeps: Callable[[Examples], Mask]
     """Tells for each example, once it fits the length limit, whether it is worth training."""
+    write_row: writing.WriteRow | None = None
+    """Writes an example as a row again, if not in the forms of SFT."""
+    needed_roles: tuple[str, ...] = ()
+    """The roles that an error suggests naming when no shape fits. For SFT, the columns' contents decide that."""
+
+    @property
+    def is_sft(self) -> bool:
+        """Whether the model is to imitate the data. Bad answers are then refused, and each token weighs the same."""
+        return self.name == "sft"
+
+    @property
+    def gives_prompts(self) -> bool:
+        """Whether an example has no answer, and is handed out as a prompt with its row's other columns."""
+        return PROMPT_ROW in self.values
 
     def columns(self, *, packed: bool) -> list[str]:
         """The columns that an example is handed out with, apart from those for images."""
@@ -47,6 +62,20 @@ def _has_trained_tokens(examples: Examples) -> Mask:
     return examples.trained_counts() > 0
 
 
+def _drop(shape: Shape) -> LongRowPolicy:
+    """An answer that is cut is no longer the one that was judged."""
+    return "drop"
+
+
+def _has_two_answers(examples: Examples) -> Mask:
+    chosen, rejected = (examples.sequences[side].trained_counts() > 0 for side in SIDES)
+    return chosen & rejected & ~examples.has_equal_answers()
+
+
+def _has_tokens(examples: Examples) -> Mask:
+    return examples.lengths() > 0
+
+
 SFT = Task(
     name="sft",
     sequences=(MAIN,),
@@ -56,4 +85,39 @@ SFT = Task(
     keeps=_has_trained_tokens,
 )
 
-TASKS = {SFT.name: SFT}
+DPO = Task(
+    name="dpo",
+    sequences=SIDES,
+    values=(),
+    rules=task_rules.DPO_RULES,
+    long_row_policy=_drop,
+    keeps=_has_two_answers,
+    write_row=writing.pair_row,
+    needed_roles=("user", "chosen", "rejected"),
+)
+
+REWARD = replace(DPO, name="reward", values=(MARGIN,), rules=task_rules.REWARD_RULES)
+
+KTO = Task(
+    name="kto",
+    sequences=(MAIN,),
+    values=(LABEL,),
+    rules=task_rules.KTO_RULES,
+    long_row_policy=_drop,
+    keeps=_has_trained_tokens,
+    write_row=writing.labelled_row,
+    needed_roles=("user", "assistant", "label"),
+)
+
+PROMPTS = Task(
+    name="prompts",
+    sequences=(MAIN,),
+    values=(PROMPT_ROW,),
+    rules=task_rules.PROMPT_RULES,
+    long_row_policy=_drop,
+    keeps=_has_tokens,
+    write_row=writing.prompt_row,
+    needed_roles=("user",),
+)
+
+TASKS = {task.name: task for task in (SFT, DPO, REWARD, KTO, PROMPTS)}

@@ -57,9 +57,10 @@ class Masker:
         self._own_plans: Memo[list[Plan]] = Memo(_REMEMBERED_FORMS)
         self._shared_plans: Memo[list[Plan] | None] = Memo(_REMEMBERED_FORMS)
 
-    def render(self, conversation: Conversation) -> str:
-        """The conversation's text, with no spans."""
-        return self.template.render(self._dialect(conversation.variables).with_calls_adapted(conversation))
+    def render(self, conversation: Conversation, *, add_generation_prompt: bool = False) -> str:
+        """The conversation's text, with no spans. With `add_generation_prompt`, it ends where a reply would start."""
+        adapted = self._dialect(conversation.variables).with_calls_adapted(conversation)
+        return self.template.render(adapted, add_generation_prompt=add_generation_prompt)
 
     def mask(self, conversation: Conversation, train_on: TrainOn, *, finds_turn_ends: bool = False) -> list[Document]:
         """The conversation as one document, or as several if the template hides the reasoning of earlier replies."""

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tuning.errors import TuningError, listed
@@ -13,10 +13,13 @@ from tuning.transform.recipe import Layout, Recipe
 from tuning.transform.rows import PlacedRow
 from tuning.transform.shapes.hints import Hints
 from tuning.transform.shapes.recognising import holds_messages, holds_turns
-from tuning.transform.shapes.rules import SFT_RULES, RoleFinder, ShapeRule, with_usual_names
+from tuning.transform.shapes.rules import SFT_RULES, RoleFinder, with_usual_names
+from tuning.transform.tasks import SFT, Task
 
 # How alike two names must be for one to be taken for a slip of the other.
 _LIKE_A_SLIP = 0.8
+# But for the label, the files of such an export look like those for SFT.
+_COLUMNS_OF_KTO_EXPORT = ["input_ids", "labels", "label", "dataset"]
 
 
 def column_names(rows: list[PlacedRow]) -> list[str]:
@@ -24,9 +27,9 @@ def column_names(rows: list[PlacedRow]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row.cells))
 
 
-def settle_layout(rows: list[PlacedRow], recipe: Recipe, rules: Sequence[ShapeRule]) -> Layout:
+def settle_layout(rows: list[PlacedRow], recipe: Recipe, task: Task) -> Layout:
     """The layout for a chunk's rows, which have been through the handlers."""
-    detector = _Detector(rows, rules, recipe.filter)
+    detector = _Detector(rows, task, recipe.filter)
     # `vision` says that there are images, and leaves the shape of the text to be detected.
     shape = None if recipe.shape == "vision" else recipe.shape
     names_text_columns = any(role != "images" for role in recipe.columns)
@@ -42,14 +45,14 @@ def settle_layout(rows: list[PlacedRow], recipe: Recipe, rules: Sequence[ShapeRu
         chosen_by_config = shape is not None or names_text_columns or chosen_by_text_field
         if not chosen_by_config:
             detector.refuse_if_another_fits(layout)
-    _refuse_idle_options(recipe, rules[layout.rule_index].shape)
+    _refuse_idle_options(recipe, task.rules[layout.rule_index].shape)
     return layout
 
 
 def as_chat(row: PlacedRow, messages_column: str | None, recipe: Recipe) -> PlacedRow:
     """The row with the roles of a chat, for a handler that reads a conversation from this column or a usual one."""
     given = {"messages": messages_column} if messages_column else {}
-    layout = _Detector([row], SFT_RULES, None).choose("chat", given)
+    layout = _Detector([row], SFT, None).choose("chat", given)
     return replace(row, roles=RoleFinder(SFT_RULES, layout, recipe.may_read_image_column).roles_of(row.cells))
 
 
@@ -75,9 +78,10 @@ def _refuse_idle_options(recipe: Recipe, shape: Shape) -> None:
 class _Detector:
     """Tries a task's rules on the columns of some rows."""
 
-    def __init__(self, rows: list[PlacedRow], rules: Sequence[ShapeRule], filter_: str | None) -> None:
+    def __init__(self, rows: list[PlacedRow], task: Task, filter_: str | None) -> None:
         self._rows = rows
-        self._rules = rules
+        self._task = task
+        self._rules = task.rules
         self._filter = filter_
         self._names = column_names(rows)
         self._hints = Hints(rows, self._names)
@@ -98,6 +102,8 @@ class _Detector:
             others = [name for name in self._names if name not in image_columns]
             if len(others) == 1:
                 layout = self._first_fit(shape, {"text": others[0]} | named, self._names)
+        if layout is None and self._task.needed_roles:
+            raise self._hints.no_fit_for_task(self._task.name, self._task.needed_roles, shape, named)
         if layout is None:
             raise self._hints.no_fit(shape, named)
         return replace(layout, columns=layout.columns | images)
@@ -152,7 +158,7 @@ class _Detector:
     def _rendered_text(self) -> dict[str, str]:
         """The role `text` for the last column that a template handler wrote, unless several make a shape together."""
         rendered = list(self._rows[0].rendered)
-        if not rendered:
+        if not rendered or not self._task.is_sft:
             return {}
         together = self._first_fit(None, {}, rendered)
         if together and len(together.columns) > 1:
@@ -161,6 +167,10 @@ class _Detector:
 
     def _refuse_preference_data(self) -> None:
         """Refuse rows that seem to hold bad answers, unless the config shows that its writer knows of them."""
+        if not self._task.is_sft:
+            return
+        if self._names == _COLUMNS_OF_KTO_EXPORT and not self._filter:
+            raise self._hints.bad_answers("label")
         for usual_name in KTO_LABEL_NAMES:
             label = find_column(self._names, usual_name)
             is_filtered = re.search(rf"\b{usual_name}\b", self._filter or "", re.IGNORECASE)
@@ -183,7 +193,7 @@ class _Detector:
         value = next((value for value in values if not is_blank(value)), None)
         if role == "completion" and isinstance(value, str):
             return False
-        return holds_turns(value, only_messages=role in ("prompt", "completion"))
+        return holds_turns(value, only_messages=role in ("prompt", "completion", "chosen", "rejected"))
 
     def _has_replies(self) -> bool:
         """Whether the columns make a shape that has a prompt and an answer."""

@@ -46,18 +46,33 @@ class Hints:
         choices = " or ".join(columns_line(roles) for roles in self._suggestions(shape))
         return TuningError(f"{problem}. Add to the dataset's config a line such as {choices}.")
 
+    def no_fit_for_task(
+        self, task: str, roles: tuple[str, ...], shape: Shape | None, named: Mapping[str, str]
+    ) -> TuningError:
+        """The error for columns that aren't those of a task other than SFT, which needs these `roles`."""
+        problem = f"the columns {first_few(self._names)} don't fit the task {task}"
+        if shape:
+            problem += f" in the shape {shape}"
+        if named:
+            problem += f", with the roles {listed(named)} given"
+        line = columns_line(dict.fromkeys(roles, _PLACEHOLDER))
+        return TuningError(f"{problem}. Add to the dataset's config a line such as {line}.")
+
     def bad_answers(self, label: str) -> TuningError:
         """The error for rows with a column that marks some answers as bad."""
         expression = label if _needs_no_quotes(label) else json.dumps(f"row[{label!r}] | bool", ensure_ascii=False)
         return TuningError(
-            f"the columns {first_few(self._names)} {_PREFERENCE}. "
+            f"the columns {first_few(self._names)} {_PREFERENCE}. To learn from good and bad ones, pass --task kto. "
             f"To keep only the good ones, add `filter: {expression}`. To train all, set `shape`."
         )
 
     def pair_of_answers(self, better: str) -> TuningError:
         """The error for rows with a better and a worse answer."""
         line = columns_line(self._roles_for_answer(better))
-        return TuningError(f"the columns {first_few(self._names)} {_PREFERENCE}. Say what to train, as in {line}.")
+        return TuningError(
+            f"the columns {first_few(self._names)} {_PREFERENCE}. To learn from both answers, pass --task dpo. "
+            f"Or say what to train, as in {line}."
+        )
 
     def _roles_for_answer(self, answer: str) -> dict[str, str]:
         conversation_names = column_names.names_in(column_names.CHAT.required)

@@ -36,32 +36,46 @@ def read_prompt_completion(row: PlacedRow, recipe: Recipe, counts: Counts) -> li
         reader = MessageReader(recipe.encoder.template_reads)
         messages = _prompt_and_completion(row, reader, recipe)
         return render(conversation_of(row, messages, reader, recipe, counts), recipe, counts)
+    return [join_plain_strings(row, "completion", recipe, counts)]
+
+
+def join_plain_strings(row: PlacedRow, answer_role: str, recipe: Recipe, counts: Counts) -> Document:
+    """The row's prompt and the answer that plays this role, joined as they are."""
+    refuse_system_for_strings(row, recipe, counts)
+    return _joined_strings(row.text("prompt"), text_or_json(row, answer_role), row, recipe, counts)
+
+
+def refuse_system_for_strings(row: PlacedRow, recipe: Recipe, counts: Counts) -> None:
+    """Refuse a system prompt, and note the tools and documents, since only a chat template could show them."""
     if row.has("system") or recipe.system_prompt:
+        names = "the prompt's column as `user`" if row.has("chosen") else "their columns as `user` and `assistant`"
         raise TuningError(
-            "strings are joined with no template, so there is no `system` turn. "
-            "To make a chat of them, name their columns as `user` and `assistant`."
+            f"strings are joined with no template, so there is no `system` turn. To make a chat of them, name {names}."
         )
     counts.unread.update(role for role in ("tools", "functions", "documents") if row.has(role))
-    return [_joined_strings(row.text("prompt"), _text_or_json(row, "completion"), row, recipe, counts)]
 
 
 def read_instruction(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[Document]:
     """A request and its reply, after any earlier ones, as a chat. A context goes before the request."""
     reader = MessageReader(recipe.encoder.template_reads)
-    paragraphs = _context(row) + [row.text(role) for role in ("instruction", "user", "input") if row.has(role)]
-    messages = _history(row, reader)
-    messages.append({"role": "user", "content": "\n\n".join(paragraphs)})
-    messages.append({"role": "assistant", "content": _text_or_json(row, "assistant")})
+    messages = request_in(row, reader)
+    messages.append({"role": "assistant", "content": text_or_json(row, "assistant")})
     conversation = conversation_of(row, messages, reader, recipe, counts)
     if recipe.encoder.chat_template:
         return render(conversation, recipe, counts)
     return [render_without_template(conversation, recipe, counts)]
 
 
+def request_in(row: PlacedRow, reader: MessageReader) -> list[Message]:
+    """An instruction's earlier turns, and then its request."""
+    paragraphs = _context(row) + [row.text(role) for role in ("instruction", "user", "input") if row.has(role)]
+    return [*_history(row, reader), {"role": "user", "content": "\n\n".join(paragraphs)}]
+
+
 def read_input_output(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[Document]:
     """An input and its output, joined by a space."""
     prompt = row.text("prompt")
-    return [_joined_strings(prompt, spaced_after(prompt, _text_or_json(row, "completion")), row, recipe, counts)]
+    return [_joined_strings(prompt, spaced_after(prompt, text_or_json(row, "completion")), row, recipe, counts)]
 
 
 def read_segments(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[Document]:
@@ -128,15 +142,21 @@ def _joined_strings(prompt: str, completion: str, row: PlacedRow, recipe: Recipe
 
 def _prompt_and_completion(row: PlacedRow, reader: MessageReader, recipe: Recipe) -> list[Message]:
     """The messages of both columns, with those of the prompt marked as untrained."""
-    prompt = _as_messages(row, "prompt", "user", reader)
-    completion = _as_messages(row, "completion", "assistant", reader)
+    prompt = as_messages(row, "prompt", "user", reader)
+    completion = as_messages(row, "completion", "assistant", reader)
+    prompt, completion = without_repeat(prompt, completion)
+    if recipe.train_on != "all":
+        prompt = [{**message, "train": False} for message in prompt]
+    return prompt + completion
+
+
+def without_repeat(prompt: list[Message], completion: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The prompt and the completion. If the completion is the whole conversation, it is divided after the prompt."""
     if repeated := _length_of_repeat(prompt, completion):
         # Only one of the two may have the system turn.
         own_system = [] if _is_system(completion[0]) else list(filter(_is_system, prompt[:1]))
         prompt, completion = own_system + completion[:repeated], completion[repeated:]
-    if recipe.train_on != "all":
-        prompt = [{**message, "train": False} for message in prompt]
-    return prompt + completion
+    return prompt, completion
 
 
 def _length_of_repeat(prompt: list[Message], completion: list[Message]) -> int:
@@ -159,14 +179,14 @@ def _is_system(message: Message) -> bool:
     return bool(message["role"] == "system")
 
 
-def _as_messages(row: PlacedRow, column_role: str, message_role: str, reader: MessageReader) -> list[Message]:
+def as_messages(row: PlacedRow, column_role: str, message_role: str, reader: MessageReader) -> list[Message]:
     """The messages in a column. If it holds a text, that is one message with `message_role`."""
     if holds_messages(row.value(column_role)):
         return messages_in(row, column_role, reader)
-    return [{"role": message_role, "content": _text_or_json(row, column_role)}]
+    return [{"role": message_role, "content": text_or_json(row, column_role)}]
 
 
-def _text_or_json(row: PlacedRow, role: str) -> str:
+def text_or_json(row: PlacedRow, role: str) -> str:
     """A cell's text. An object, or a list of objects, is written as JSON. A list of texts may be several answers."""
     value = row.value(role)
     items = value if isinstance(value, list) else [value]

@@ -3,6 +3,8 @@
 Read back with the same settings, that row gives the same examples.
 """
 
+import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +13,9 @@ from tuning.sources.chunk import Row
 from tuning.transform.chat.conversation import REASONING_KEYS, UNTRAINED_PARTS, Conversation, Message, Span
 from tuning.transform.chat.links import Linker
 from tuning.transform.document import Document, PromptAndCompletion
-from tuning.transform.examples import MAIN, Examples
+from tuning.transform.examples import CHOSEN, MAIN, PROMPT_ROW, REJECTED, SIDES, Examples, columns_of
 from tuning.transform.recipe import Recipe
+from tuning.transform.shapes.answers import shared_length
 from tuning.transform.shapes.rules import ShapedExample
 from tuning.transform.tokens.flat import Tokens
 from tuning.transform.values import as_json
@@ -24,12 +27,16 @@ _KEYS_OF_OTHERS = ("role", "content", "name", "tool_calls")
 _NO_CALL = "unmatched"
 _OUR_KEYS = ("train", UNTRAINED_PARTS, *REASONING_KEYS)
 
+WriteRow = Callable[[ShapedExample, Recipe], Row | None]
+"""Gives the row of an example of some task, or None if only its tokens can stand for it."""
+
 
 class RowWriter:
     """Writes the row of each of a chunk's examples as JSON. It must be given them all, in order."""
 
-    def __init__(self, recipe: Recipe, whole: Examples) -> None:
-        """`whole` are the same examples as tokens, before any is cut."""
+    def __init__(self, recipe: Recipe, whole: Examples, write_row: WriteRow | None) -> None:
+        """`whole` are the same examples as tokens, before any is cut. SFT has no `write_row`."""
+        self._write_row = write_row
         self._recipe = recipe
         self._whole = whole
         self._number = -1
@@ -40,8 +47,9 @@ class RowWriter:
         self._number += 1
         if self._whole.images[self._number]:
             raise Unskippable("rows with images can't be handed out as rows. Export them as Parquet.")
-        content = example.sequences[MAIN]
-        made_of = content.made_of if isinstance(content, Document) else None
+        if self._write_row:
+            return as_json(self._write_row(example, self._recipe) or self._tokens_and_values(example))
+        made_of = _made_of(example, MAIN)
         if isinstance(made_of, Conversation):
             if made_of is not self._latest_chat[0]:
                 self._latest_chat = (made_of, as_json(_chat_row(made_of, self._recipe)))
@@ -52,12 +60,69 @@ class RowWriter:
             return as_json({"text": made_of})
         return as_json(_token_row(self._whole.sequences[MAIN][self._number]))
 
+    def _tokens_and_values(self, example: ShapedExample) -> Row:
+        row: Row = {}
+        for name, tokens in self._whole.sequences.items():
+            row |= _token_row(tokens[self._number], name)
+        return row | example.values
 
-def _token_row(tokens: Tokens) -> Row:
-    row = {"input_ids": tokens.ids.tolist(), "labels": tokens.labels.tolist()}
+
+def pair_row(example: ShapedExample, recipe: Recipe) -> Row | None:
+    """A pair as `prompt`, `chosen` and `rejected`. Where no prompt can be split off, the two answers are whole."""
+    chosen, rejected = (_made_of(example, side) for side in SIDES)
+    if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
+        row = _chat_row(chosen, recipe)
+        better, worse = row.pop("messages"), _chat_row(rejected, recipe)["messages"]
+        start = shared_length(better, worse)
+        if not start or not all(side[start:] and side[start]["role"] == "assistant" for side in (better, worse)):
+            return {CHOSEN: better, REJECTED: worse, **row, **example.values}
+        answers = {CHOSEN: better[start:], REJECTED: worse[start:]}
+        return {"prompt": _without_weights(better[:start]), **answers, **row, **example.values}
+    if isinstance(chosen, PromptAndCompletion) and isinstance(rejected, PromptAndCompletion):
+        if chosen.prompt != rejected.prompt:
+            return None
+        if not all(text.strip() for text in (*chosen, *rejected)):
+            return {CHOSEN: "".join(chosen), REJECTED: "".join(rejected), **example.values}
+        return {"prompt": chosen.prompt, CHOSEN: chosen.completion, REJECTED: rejected.completion, **example.values}
+    return None
+
+
+def labelled_row(example: ShapedExample, recipe: Recipe) -> Row | None:
+    """One answer as `prompt`, `completion` and `label`."""
+    made_of = _made_of(example, MAIN)
+    if isinstance(made_of, Conversation):
+        row = _chat_row(made_of, recipe)
+        messages, start = row.pop("messages"), min(made_of.trained(recipe.train_on))
+        if not start:
+            return None
+        return {"prompt": _without_weights(messages[:start]), "completion": messages[start:], **row, **example.values}
+    if isinstance(made_of, PromptAndCompletion) and all(text.strip() for text in made_of):
+        return made_of._asdict() | example.values
+    return None
+
+
+def prompt_row(example: ShapedExample, recipe: Recipe) -> Row:
+    """A prompt with its row's other columns."""
+    row: Row = json.loads(example.values[PROMPT_ROW])
+    return row
+
+
+def _made_of(example: ShapedExample, sequence: str) -> Conversation | PromptAndCompletion | str | None:
+    content = example.sequences[sequence]
+    return content.made_of if isinstance(content, Document) else None
+
+
+def _without_weights(prompt: list[Message]) -> list[Message]:
+    """Nothing in a prompt is scored, so its replies need no `weight: 0`."""
+    return [{key: value for key, value in message.items() if key != "weight"} for message in prompt]
+
+
+def _token_row(tokens: Tokens, sequence: str = MAIN) -> Row:
+    columns = columns_of(sequence)
+    row = {columns.input_ids: tokens.ids.tolist(), columns.labels: tokens.labels.tolist()}
     lengths, _ = tokens.document_lengths()
     if len(lengths) > 1:
-        row["seq_lengths"] = lengths.tolist()
+        row[columns.seq_lengths] = lengths.tolist()
     return row
 
 

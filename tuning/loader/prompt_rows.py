@@ -1,0 +1,49 @@
+"""Hand out the examples of the task `prompts` as the rows that TRL's GRPO and RLOO trainers take."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from tuning.catalog.manifest import DATASET_COLUMN
+from tuning.loader.pipeline import Pipeline
+from tuning.transform.examples import PROMPT_ROW
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def prompt_rows(pipeline: Pipeline, split: str) -> Iterator[dict[str, Any]]:
+    """Yield the prompts of the first epoch, in order. A column that only other rows have is None."""
+    sequence = pipeline.sequence(split)
+    for batch in sequence.next_epoch(sequence.mix.start()):
+        names = set().union(*(dataset.tally.counts.handed_out_columns for dataset in pipeline.datasets))
+        blanks = dict.fromkeys(["prompt", *sorted(names)])
+        for text, dataset in zip(batch[PROMPT_ROW].to_pylist(), batch[DATASET_COLUMN].to_pylist(), strict=True):
+            # A reward function may read a row's own column `dataset`, so that wins.
+            yield blanks | {DATASET_COLUMN: dataset} | json.loads(text)
+
+
+def prompt_dataset(pipeline: Pipeline, split: str) -> "Dataset":
+    """Return those rows as a dataset in memory, in which every value is as its row had it."""
+    from datasets import Dataset, Features, Json
+
+    rows = list(prompt_rows(pipeline, split))
+    features, columns = {}, {}
+    for name in rows[0]:
+        values = [row[name] for row in rows]
+        if (arrow_type := _faithful_type(values)) is not None:
+            features[name], columns[name] = Features.from_arrow_schema(pa.schema({name: arrow_type}))[name], values
+        else:
+            features[name], columns[name] = Json(), [json.dumps(value) for value in values]
+    return Dataset.from_dict(columns, features=Features(features))
+
+
+def _faithful_type(values: list[Any]) -> pa.DataType | None:
+    """Return Arrow's type for these values, unless it has none, or would give each object the keys of all others."""
+    try:
+        array = pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        return None
+    return array.type if array.to_pylist() == values else None

@@ -1,0 +1,40 @@
+"""DPO and KTO measure the model against a reference model, which must be the same after a resume as before it."""
+
+from pathlib import Path
+from typing import Any
+
+from tuning.errors import TuningError
+from tuning.log import log
+
+
+def refuse_reference_options(args: Any) -> None:
+    """Refuse the options of DPOConfig and KTOConfig that can't work with our loader, or wouldn't resume exactly."""
+    if args.precompute_ref_log_probs or args.precompute_ref_batch_size:
+        raise TuningError(
+            "precompute_ref_log_probs isn't supported: TRL stores those numbers in a dataset, which this trainer "
+            "doesn't have. Leave it out. With LoRA, the reference model takes no memory of its own."
+        )
+    if args.sync_ref_model:
+        raise TuningError(
+            "sync_ref_model isn't supported: no checkpoint holds the changed reference model, so a resume would "
+            "train against another. Leave it out."
+        )
+
+
+def name_of_reference(trainer: Any) -> str:
+    """Return where the reference model was loaded from. With an adapter, that model is the one beneath it."""
+    model = trainer.model if trainer.ref_model is None else trainer.accelerator.unwrap_model(trainer.ref_model)
+    name = str(model.name_or_path)
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
+
+
+def check_reference(name: str, saved_name: str, checkpoint: Path) -> None:
+    """Refuse to resume against what the run itself has trained. Any other new name may be that of a moved model."""
+    if name == saved_name:
+        return
+    if Path(name).is_relative_to(checkpoint.resolve().parent):
+        raise TuningError(
+            f"the run's reference model is {saved_name}, and would now be {name}, which the run has trained. "
+            "Name the model that the run began with: the checkpoint's weights are loaded anyway."
+        )
+    log.warning(f"the reference model was {saved_name} and is {name}. Unless it has only moved, the loss will jump")

@@ -1,0 +1,77 @@
+"""Read a row as a prompt, for a trainer that writes the replies itself and has them judged by reward functions.
+
+The example's tokens serve only to measure the prompt. What is handed out is its one value: the prompt, and the row's
+other columns, as JSON.
+"""
+
+from tuning.errors import TuningError, located
+from tuning.sources.chunk import Row
+from tuning.transform.counts import Counts
+from tuning.transform.document import Document
+from tuning.transform.examples import MAIN, PROMPT_ROW, Example
+from tuning.transform.recipe import Recipe
+from tuning.transform.rows import PlacedRow
+from tuning.transform.shapes.answers import prompt_in, read_tokens, refuse_images, text_conversation
+from tuning.transform.shapes.messages import MessageReader
+from tuning.transform.shapes.recognising import holds_messages
+from tuning.transform.shapes.rules import ShapedExample
+from tuning.transform.values import as_json, read_object
+
+
+def read_prompt(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[ShapedExample]:
+    """The row's prompt, as messages or as text, with all the columns that play no part in it."""
+    if _is_plain_text(row, recipe):
+        refuse_images(row, [], recipe)
+        text = row.text("text" if row.has("text") else "prompt")
+        document, own = Document(text, [], add_eos=False), {"prompt": text}
+        if recipe.encoder.chat_template and row.has("prompt") and not recipe.encoder.control_tokens.search(text):
+            counts.untemplated_prompts += 1
+        used = [row.roles.get("text"), row.roles.get("prompt")]
+    else:
+        document, own = _read_chat(row, recipe, counts)
+        used = list(row.roles.values())
+
+    others = {str(name): value for name, value in row.cells.items() if name not in used}
+    if "prompt" in others:
+        raise TuningError("the prompt would replace the row's own column `prompt`. Rename that with `rename_columns`.")
+    cells = own | {name: value for name, value in others.items() if name not in own}
+    counts.handed_out_columns.update(cells)
+    return [Example({MAIN: document}, {PROMPT_ROW: as_json(cells)})]
+
+
+def read_exported_prompt(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[ShapedExample]:
+    """A prompt as an export holds it."""
+    counts.handed_out_columns.update(read_object(row.value(PROMPT_ROW), "a prompt with its columns"))
+    return [Example({MAIN: read_tokens(row, MAIN, recipe, counts)}, {PROMPT_ROW: row.text(PROMPT_ROW)})]
+
+
+def _is_plain_text(row: PlacedRow, recipe: Recipe) -> bool:
+    """A string in `prompt` stays a string, unless there is a system turn to put before it."""
+    if row.has("text"):
+        return True
+    if not row.has("prompt") or row.has("system") or recipe.system_prompt:
+        return False
+    return not holds_messages(row.value("prompt"))
+
+
+def _read_chat(row: PlacedRow, recipe: Recipe, counts: Counts) -> tuple[Document, Row]:
+    """The prompt's text up to where a reply would start, and the columns that stand for it."""
+    reader = MessageReader(recipe.encoder.template_reads)
+    messages = prompt_in(row, reader)
+    if row.has("messages"):
+        while messages and messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+    if all(message["role"] == "system" for message in messages):
+        raise TuningError("the conversation has no request.")
+    conversation = text_conversation(row, messages, reader, recipe, counts)
+    with located(recipe.encoder.template_name):
+        text = recipe.encoder.masker(conversation).render(conversation, add_generation_prompt=True)
+
+    columns: Row = {"prompt": conversation.messages}
+    variables = dict(conversation.variables)
+    for name in ("tools", "documents"):
+        if name in variables:
+            columns[name] = variables.pop(name)
+    if variables:
+        columns["chat_template_kwargs"] = variables
+    return Document(text, [], add_bos=False, add_eos=False), columns
