@@ -22,12 +22,12 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import tuning.cli.train
-from tuning import StatefulSFTTrainer
 from tuning.cli import main
 from tuning.trainer.backends import backend_in_use
+from tuning.trainer.resuming import ResumableTrainer
 
 RANK = int(os.environ["RANK"])
-set_up_state, training_step = AcceleratorState.__init__, StatefulSFTTrainer.training_step
+set_up_state, training_step = AcceleratorState.__init__, ResumableTrainer.training_step
 open_data = tuning.cli.train.open_data
 
 
@@ -54,7 +54,9 @@ def perform(run):
     def watched_step(trainer, model, batch, *more):
         step = trainer.state.global_step + 1
         seen["backend"] = backend_in_use(trainer).name
-        seen["steps"].setdefault(step, []).extend(dict.fromkeys(batch["labels"][batch["labels"] != -100].tolist()))
+        rows = seen["steps"].setdefault(step, [])
+        if "labels" in batch:  # Only those of SFT have any.
+            rows.extend(dict.fromkeys(batch["labels"][batch["labels"] != -100].tolist()))
         if (step, RANK) == (run.get("sigterm_in_step"), 1):
             os.kill(os.getpid(), signal.SIGTERM)
         return training_step(trainer, model, batch, *more)
@@ -65,7 +67,7 @@ def perform(run):
             time.sleep(run["late_by"] * RANK)
         return open_data(*arguments, **keywords)
 
-    StatefulSFTTrainer.training_step, tuning.cli.train.open_data = watched_step, slow_open_data
+    ResumableTrainer.training_step, tuning.cli.train.open_data = watched_step, slow_open_data
     sys.argv[1:] = [str(word).replace("{rank}", str(RANK)) for word in run["words"]]
     with contextlib.redirect_stdout(printed := io.StringIO()), contextlib.redirect_stderr(printed):
         try:

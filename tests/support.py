@@ -71,6 +71,18 @@ def sums(count):
     ]
 
 
+def pairs(count, first=0):
+    """Single-turn pairs, as TRL's trainers take them. Their answers differ in length."""
+    return [
+        {
+            "prompt": chat(f"What is {n} + {n}?"),
+            "chosen": [{"role": "assistant", "content": f"It is {2 * n}." + " Yes." * (n % 3)}],
+            "rejected": [{"role": "assistant", "content": f"No{' idea' * (n % 4)}."}],
+        }
+        for n in range(first, first + count)
+    ]
+
+
 def chat(*texts):
     """User and assistant turns, in turn."""
     return [{"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]

@@ -31,12 +31,13 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     CLIPImageProcessor,
     CLIPProcessor,
     PreTrainedTokenizerFast,
     TrainerState,
 )
-from trl import SFTTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer, SFTTrainer
 
 from tests.support import ROOT, config, picture
 from tuning import StatefulSFTTrainer
@@ -67,6 +68,8 @@ TRAINER_PRIVATES = {
     "_total_train_tokens",
     "_tr_loss",
 }
+PREFERENCE_FILE = MIXIN_FILE.with_name("preference.py")
+PREFERENCE_PRIVATES = {"_metrics", "_prepare_dataset"}
 MODEL_PRIVATES = {"_attn_implementation"}
 LOKY_PRIVATES = {"_ensure_executor_running"}
 PYTHON_PRIVATES = {"_actions", "_asdict", "_exit", "_fields", "_register_atexit", "_replace"}
@@ -142,7 +145,52 @@ def private_names_in(path):
     return private(names)
 
 
-def test_only_the_mixin_uses_private_names_of_the_trainer(stock):
+@pytest.fixture(params=["dpo", "reward", "kto"])
+def stock_preference(request, counting):
+    """One of TRL's own preference trainers, which notes the datasets that it is asked to prepare."""
+    trainer_class, config_class = {
+        "dpo": (DPOTrainer, DPOConfig),
+        "reward": (RewardTrainer, RewardConfig),
+        "kto": (KTOTrainer, KTOConfig),
+    }[request.param]
+    prepared = []
+
+    class Watched(trainer_class):
+        def _prepare_dataset(self, dataset, *args, **kwargs):
+            prepared.append(dataset)
+            return super()._prepare_dataset(dataset, *args, **kwargs)
+
+    if request.param == "reward":
+        models = {"model": AutoModelForSequenceClassification.from_config(tiny(num_labels=1).config)}
+    else:
+        models = {"model": tiny(), "ref_model": tiny()}
+    dataset = Dataset.from_list([{"prompt": f"{n}", "chosen": " 5 6 ", "rejected": " 7 "} for n in (10, 11)])
+    args = config_class("out", use_cpu=True, bf16=False, per_device_train_batch_size=2, pad_to_multiple_of=None)
+    trainer = Watched(**models, args=args, train_dataset=dataset, processing_class=counting)
+    assert prepared == [dataset]
+    return trainer
+
+
+def test_a_preference_loss_adds_one_entry_to_each_metric_and_gathers_as_we_expect(stock_preference):
+    """`tuning/trainer/uneven.py` gives a gathered number only the methods `sum`, `nansum` and `mean`."""
+    trainer, gathered = stock_preference, []
+
+    def gather(tensor):
+        gathered.append(tensor)
+        return tensor if tensor.ndim else SimpleNamespace(sum=tensor.sum, nansum=tensor.nansum, mean=tensor.mean)
+
+    batch = next(iter(trainer.get_train_dataloader()))
+    trainer.accelerator.gather = trainer.accelerator.gather_for_metrics = gather
+    trainer.model.train()
+    trainer.compute_loss(trainer.model, batch)
+    assert gathered
+    assert {len(values) for values in trainer._metrics["train"].values()} == {1}
+    assert trainer._total_train_tokens == batch["attention_mask"].sum()
+    assert trainer.loss_is_scaled_for_ga is False  # So the trainer divides by the number of a step's batches.
+    assert private_names_in(PREFERENCE_FILE) & set(dir(trainer)) == PREFERENCE_PRIVATES
+
+
+def test_only_the_mixin_and_the_preference_trainers_use_private_names_of_the_trainer(stock):
     trainer = stock()
     trainer.train()  # Some attributes exist only from then on.
     found = {}
@@ -151,7 +199,7 @@ def test_only_the_mixin_uses_private_names_of_the_trainer(stock):
             if names := private_names_in(path) & set(dir(trainer)):
                 found[path] = names
     # This also fails if the trainer loses one of the names, or gains one that we use for something of our own.
-    assert found == {MIXIN_FILE: TRAINER_PRIVATES}
+    assert found == {MIXIN_FILE: TRAINER_PRIVATES, PREFERENCE_FILE: PREFERENCE_PRIVATES}
 
 
 def test_no_private_name_of_another_package_is_used_that_these_tests_dont_know():

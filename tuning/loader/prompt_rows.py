@@ -13,6 +13,9 @@ from tuning.transform.examples import PROMPT_ROW
 if TYPE_CHECKING:
     from datasets import Dataset
 
+# A chat template may take a key that is None for one that is there.
+_READ_BY_TEMPLATES = ("prompt", "tools", "documents", "chat_template_kwargs")
+
 
 def prompt_rows(pipeline: Pipeline, split: str) -> Iterator[dict[str, Any]]:
     """Yield the prompts of the first epoch, in order. A column that only other rows have is None."""
@@ -26,24 +29,27 @@ def prompt_rows(pipeline: Pipeline, split: str) -> Iterator[dict[str, Any]]:
 
 
 def prompt_dataset(pipeline: Pipeline, split: str) -> "Dataset":
-    """Return those rows as a dataset in memory, in which every value is as its row had it."""
+    """Return those rows as a dataset in memory."""
     from datasets import Dataset, Features, Json
 
     rows = list(prompt_rows(pipeline, split))
     features, columns = {}, {}
     for name in rows[0]:
         values = [row[name] for row in rows]
-        if (arrow_type := _faithful_type(values)) is not None:
+        if (arrow_type := _arrow_type(values, may_gain_keys=name not in _READ_BY_TEMPLATES)) is not None:
             features[name], columns[name] = Features.from_arrow_schema(pa.schema({name: arrow_type}))[name], values
         else:
             features[name], columns[name] = Json(), [json.dumps(value) for value in values]
     return Dataset.from_dict(columns, features=Features(features))
 
 
-def _faithful_type(values: list[Any]) -> pa.DataType | None:
-    """Return Arrow's type for these values, unless it has none, or would give each object the keys of all others."""
+def _arrow_type(values: list[Any], *, may_gain_keys: bool) -> pa.DataType | None:
+    """Return Arrow's type for these values, if they have one. It gives each object the keys of all others, as None.
+
+    The other choice is JSON, in which `datasets` may change the last digit of a fraction.
+    """
     try:
         array = pa.array(values)
     except (pa.ArrowException, OverflowError):
         return None
-    return array.type if array.to_pylist() == values else None
+    return array.type if may_gain_keys or array.to_pylist() == values else None
