@@ -69,6 +69,14 @@ def test_a_continued_pass_a_ledger_and_an_export_of_rows_open(expected):
     assert {split: list(data.dataset(split)["labels"]) for split in results["rows"]} == results["rows"]
 
 
+def test_an_export_with_a_task_gives_its_pairs(quick):
+    """It is of three rows that have n as their prompt. Its tokenizer is `counting`, and is left out."""
+    data = quick(str(Path(__file__).with_name("export-2")), task="reward")
+    assert [(one["chosen_labels"], one["rejected_input_ids"], one["margin"]) for one in data.dataset()] == [
+        ([-100, n + 100, 1], [n, n + 200, 7, 1], n / 2) for n in range(10, 13)
+    ]
+
+
 def cached_chunk(given):
     opened(given).report()
     [path] = Path(".cache").glob("*/*.arrow")

@@ -131,7 +131,7 @@ def test_on_every_stock_template_each_side_is_what_sft_makes_of_it(data):
         if name.endswith("_training"):
             continue
         # A DataProcessor for each template would spend most of its time on copying the tokenizer.
-        catalog.encoder.tokenizer.chat_template = template
+        catalog.encoder.chat_template = template
         recipe = catalog.recipe_of(0)
         expected = listed(transform_chunk(of_chats, recipe).examples.sequences[""])
         sides = transform_chunk(of_pairs, replace(recipe, task="dpo")).examples.sequences.values()

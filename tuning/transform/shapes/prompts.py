@@ -6,6 +6,7 @@ other columns, as JSON.
 
 from tuning.errors import TuningError, located
 from tuning.sources.chunk import Row
+from tuning.transform.chat.conversation import UNTRAINED_PARTS
 from tuning.transform.counts import Counts
 from tuning.transform.document import Document
 from tuning.transform.examples import MAIN, PROMPT_ROW, Example
@@ -16,6 +17,8 @@ from tuning.transform.shapes.messages import MessageReader
 from tuning.transform.shapes.recognising import holds_messages
 from tuning.transform.shapes.rules import ShapedExample
 from tuning.transform.values import as_json, read_object
+
+_MASK_KEYS = ("train", UNTRAINED_PARTS)
 
 
 def read_prompt(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[ShapedExample]:
@@ -29,7 +32,7 @@ def read_prompt(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[ShapedEx
         used = [row.roles.get("text"), row.roles.get("prompt")]
     else:
         document, own = _read_chat(row, recipe, counts)
-        used = list(row.roles.values())
+        used = [name for role, name in row.roles.items() if role != "metadata"]  # That holds more than tools.
 
     others = {str(name): value for name, value in row.cells.items() if name not in used}
     if "prompt" in others:
@@ -67,7 +70,8 @@ def _read_chat(row: PlacedRow, recipe: Recipe, counts: Counts) -> tuple[Document
     with located(recipe.encoder.template_name):
         text = recipe.encoder.masker(conversation).render(conversation, add_generation_prompt=True)
 
-    columns: Row = {"prompt": conversation.messages}
+    unmasked = [{key: value for key, value in one.items() if key not in _MASK_KEYS} for one in conversation.messages]
+    columns: Row = {"prompt": unmasked}
     variables = dict(conversation.variables)
     for name in ("tools", "documents"):
         if name in variables:
