@@ -116,7 +116,7 @@ def train(
     ] = None,
     help_trl: Annotated[bool, Option("--help-trl", help="List all of TRL's flags for the --task.")] = False,
 ) -> None:
-    """Fine-tune a model with TRL's SFTTrainer or, by --task, with its DPO, reward or KTO trainer.
+    """Fine-tune a model with TRL's SFTTrainer or, as the task says, with its DPO, reward or KTO trainer.
 
     It takes every flag of that trainer's config and of ModelConfig, which --help-trl lists. A config may hold them
     under `training`. These are the most used, with their defaults for SFT:

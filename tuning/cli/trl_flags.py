@@ -37,10 +37,14 @@ def _config_class(task: str) -> Any:
     return _CONFIG_CLASSES[task]
 
 
-def _field_types(task: str) -> dict[str, str]:
-    fields = [*dataclasses.fields(_config_class(task)), *dataclasses.fields(ModelConfig)]
+def _declared_types(config_class: Any) -> dict[str, str]:
+    fields = [*dataclasses.fields(config_class), *dataclasses.fields(ModelConfig)]
     types = {field.name: str(field.type) for field in fields if field.init}
     return types | {"fsdp": "bool | str | list[str]"}  # It takes all of these, though it is declared as a str.
+
+
+# These are read at once, since making a parser rewrites the types of the fields.
+_FIELD_TYPES = {config_class: _declared_types(config_class) for config_class in _CONFIG_CLASSES.values()}
 
 
 def _make_parser(task: str) -> _Parser:
@@ -106,7 +110,7 @@ def read_training_block(config: DataConfig) -> dict[str, Any]:
 
 
 def _read_key(name: str, value: object, task: str) -> dict[str, Any]:
-    field_types = _field_types(task)
+    field_types = _FIELD_TYPES[_config_class(task)]
     if name == "plugin":
         raise TuningError("a config never imports code. Pass --plugin on the command line.")
     if name in _OWN_KEYS:
