@@ -38,6 +38,7 @@ gpu-test: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.steering
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
