@@ -49,7 +49,8 @@ def coordinating(chats: str, model: str, cache: str, export: str) -> dict[str, f
     from tuning.cli.loading import opened_without_model
 
     settings = {"packing": True, "max_seq_length": LENGTH, "cache_dir": cache}
-    with opened_without_model(DataConfig(dataprocessor=settings, datasets=[{"data_paths": [chats]}]), model) as data:
+    config = DataConfig(dataprocessor=settings, datasets=[{"data_paths": [chats]}])
+    with opened_without_model(config, model, tokenizer=None) as data:
         from tuning.export.write import write_export
 
         before = _processor_seconds()
