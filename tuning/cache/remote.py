@@ -55,7 +55,7 @@ class _SentJob(NamedTuple):
 
 
 class _Plain(NamedTuple, Generic[Result]):
-    """An errand that needs no recipe. Such errands come after all jobs, so they make room for themselves."""
+    """An errand that needs no recipe. Such errands come after all jobs, so each first frees its worker's recipes."""
 
     errand: Errand[Result]
 
@@ -68,7 +68,7 @@ class _Plain(NamedTuple, Generic[Result]):
 
 
 class _Nothing:
-    """An errand whose only effect is that of being sent."""
+    """An empty errand. Sending it wraps it in `_Plain`, which frees a worker's recipes."""
 
     def run(self) -> None:
         pass

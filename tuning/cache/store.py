@@ -66,6 +66,7 @@ class ExampleStore:
         self._offsets = [0]
         """The number of each file's first example, and then the number of all."""
         self._offset_array = np.array(self._offsets)
+        """The same as an array, to find many examples at once. The list is faster for one."""
         self._owner = uuid.uuid4().hex
         self._lines = LineCounter()
 

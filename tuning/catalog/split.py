@@ -31,7 +31,10 @@ def cuts_of(groups: Ints, train: Ints, held_out: Ints, seed: int) -> Cuts:
     for side in (held_out, train):
         is_behind[side] = False
         cuts.append(int(hashes[is_behind].min()) if is_behind.any() else _BEYOND_ALL_HASHES)
-    return cuts[0] if len(held_out) else 0, cuts[1]
+    start, end = cuts
+    if not len(held_out):  # Then no row that is added later may be held out either.
+        start = 0
+    return start, end
 
 
 def split_at(groups: Ints, cuts: Cuts, seed: int) -> tuple[Ints, Ints]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tuning.cli.flags import DataFlags
-from tuning.cli.loading import model_to_use, open_data, opened_without_model
+from tuning.cli.loading import model_to_use, open_for_reading, opened_without_model
 from tuning.errors import TuningError
 from tuning.files import as_path
 from tuning.log import log
@@ -102,9 +102,7 @@ def _find_texts(
         flags = replace(flags, data_config=str(files[0]))
     try:
         config = flags.config()
-        training = config.training | ({"tokenizer": tokenizer} if tokenizer else {})
-        has_handlers = any(dataset.data_handlers for dataset in config.datasets)
-        data = open_data(config, model_to_use(model or tokenizer, config), training, needs_torch=has_handlers)
+        data = open_for_reading(config, model_to_use(model or tokenizer, config), tokenizer)
     except TuningError as error:
         log.warning(f"the rows are shown without their text: {error}")
         return {}

@@ -30,7 +30,6 @@ def model_to_use(flag: str | None, config: DataConfig) -> str:
 def opened_without_model(config: DataConfig, model: str | None, tokenizer: str | None) -> Iterator["DataProcessor"]:
     """Open the data for a command that builds no model. Its workers start while the tokenizer loads, and stay."""
     model = model_to_use(model or tokenizer, config)
-    flags = config.training | ({"tokenizer": tokenizer} if tokenizer else {})
     gc.set_threshold(100_000)  # Imports and chunks make many objects, and few cycles.
     from tuning.cache.executors import Workforce
     from tuning.sources.sizes import apparent_size
@@ -39,11 +38,17 @@ def opened_without_model(config: DataConfig, model: str | None, tokenizer: str |
     with workforce.kept():
         if not config.dataprocessor.streaming:  # A stream has workers of its own.
             workforce.suited_to(apparent_size(config.datasets)).start()
-        has_handlers = any(dataset.data_handlers for dataset in config.datasets)
-        data = open_data(config, model, flags, needs_torch=has_handlers)  # A handler might load a model of its own.
+        data = open_for_reading(config, model, tokenizer)
         gc.freeze()  # What has been loaded stays, so no collection need go through it, not even the one at exit.
         data.pipeline.catalog.workforce = workforce
         yield data
+
+
+def open_for_reading(config: DataConfig, model: str, tokenizer: str | None) -> "DataProcessor":
+    """Return the config's data for a command that trains nothing, and so can mostly do without torch."""
+    flags = config.training | ({"tokenizer": tokenizer} if tokenizer else {})
+    has_handlers = any(dataset.data_handlers for dataset in config.datasets)
+    return open_data(config, model, flags, needs_torch=has_handlers)  # A handler might load a model of its own.
 
 
 def open_data(config: DataConfig, model: str, flags: dict[str, Any], *, needs_torch: bool) -> "DataProcessor":

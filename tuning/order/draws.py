@@ -27,9 +27,9 @@ class WindowDraws:
     costs: Ints
     """What each draw counts for in the mix."""
     done: Digests = field(default_factory=lambda: NO_DIGESTS)
-    """For the rest of a pass: the examples that it leaves out, as they were drawn before the data changed."""
+    """If the data changed during this pass: the examples that were drawn before that, and are still in the data."""
     gone: Digests = field(default_factory=lambda: NO_DIGESTS)
-    """The others that were drawn then, which the data no longer has."""
+    """The examples that were drawn before that change, and that it removed from the data."""
 
     @cached_property
     def sizes(self) -> Ints:

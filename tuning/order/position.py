@@ -29,7 +29,7 @@ class DatasetPosition:
     share: float = 0.0
     """The share of the current pass that has been drawn."""
     left_out: str = ""
-    """If the pass went on in changed data: the hash of the digests of what it had drawn before, and now leaves out."""
+    """If the data changed during this pass: a hash of the examples drawn before that, which are now skipped."""
 
 
 @dataclass

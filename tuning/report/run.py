@@ -171,11 +171,12 @@ def _spikes(losses: dict[int, float]) -> Iterator[tuple[int, float, float]]:
         if not before:  # The first step is usually the highest, and that is no spike.
             continue
         around = before + list(filter(math.isfinite, values[at + 1 : at + 1 + _NEIGHBOURS]))
+        middle = statistics.median(around)
         # While the loss is still falling, a step must also stand out from those before it.
-        usual = max(statistics.median(around), statistics.median(before))
+        usual = max(middle, statistics.median(before))
         if _rank(loss) <= usual * (1 + _SPIKE_SHARE):
             continue
-        deviation = statistics.median(abs(value - statistics.median(around)) for value in around)
+        deviation = statistics.median(abs(value - middle) for value in around)
         if _rank(loss) > usual + _SPIKE_DEVIATIONS * deviation:
             yield step, loss, usual
 

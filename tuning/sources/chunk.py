@@ -40,7 +40,7 @@ class Chunk(Protocol):
         """Give each row with its place. Every call makes new rows, so the caller may change them."""
 
     def places(self) -> CompactPlaces:
-        """Give a function that lists the rows' places. It holds none of the rows, so it is cheap to keep."""
+        """Give the rows' places. They hold none of the rows, so they are cheap to keep."""
 
 
 def chunk_bytes() -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tuning.errors import file_errors
 from tuning.files import fetched_ahead
 from tuning.sources.chunk import Chunk, chunk_bytes
-from tuning.sources.parts import Part, Span
+from tuning.sources.parts import Part, Span, runs_of
 
 # A streaming cursor counts in parts, so this number belongs to its format.
 _CHUNKS_PER_PART = 8
@@ -16,12 +16,7 @@ _CHUNKS_PER_PART = 8
 
 def with_hub_parts_joined(parts: list[Part]) -> list[Part]:
     """Join the small parts that follow each other in a file on the Hub. Their chunks stay as they are."""
-    runs: list[list[Part]] = []
-    for part in parts:
-        if runs and _goes_on_with(runs[-1], part):
-            runs[-1].append(part)
-        else:
-            runs.append([part])
+    runs = runs_of(parts, _CHUNKS_PER_PART * chunk_bytes(), _read_the_same_hub_file)
     return [in_few_requests(run) for run in runs]
 
 
@@ -34,11 +29,10 @@ def in_few_requests(run: list[Part]) -> Part:
     return Part(sum(part.size for part in run), partial(_read_run, run), stamps=stamps)
 
 
-def _goes_on_with(run: list[Part], part: Part) -> bool:
-    if not part.is_rationed or not part.spans or not run[-1].spans:
+def _read_the_same_hub_file(last: Part, part: Part) -> bool:
+    if not part.is_rationed or not part.spans or not last.spans:
         return False
-    is_full = sum(one.size for one in run) >= _CHUNKS_PER_PART * chunk_bytes()
-    return not is_full and run[-1].spans[-1].path == part.spans[0].path
+    return last.spans[-1].path == part.spans[0].path
 
 
 def _read_run(run: list[Part]) -> Iterator[Chunk]:

@@ -101,22 +101,25 @@ def stretches(part: Part, count: int, first_chunk: int) -> list[Stretch]:
     return [Stretch(part, first_chunk, start, end) for start, end in zip([0, *cuts], ends, strict=True)]
 
 
-def in_runs(parts: Iterable[Part], size: int) -> Iterator[Part]:
-    """Join the local parts that follow each other in a file, until they have `size` bytes. No chunk changes."""
+def runs_of(parts: Iterable[Part], size: int, may_follow: Callable[[Part, Part], bool]) -> Iterator[list[Part]]:
+    """Group consecutive parts. A run ends once it has `size` bytes, or where `may_follow(last, next)` is false."""
     run: list[Part] = []
     for part in parts:
-        if run and not _may_follow(run, part, size):
-            yield _joined(run)
+        if run and not (may_follow(run[-1], part) and sum(one.size for one in run) < size):
+            yield run
             run = []
         run.append(part)
     if run:
-        yield _joined(run)
+        yield run
 
 
-def _may_follow(run: list[Part], part: Part, size: int) -> bool:
-    if not part.description or part.is_remote or part.stamps != run[-1].stamps:
-        return False
-    return sum(one.size for one in run) < size
+def in_runs(parts: Iterable[Part], size: int) -> Iterator[Part]:
+    """Join the local parts that follow each other in a file, until they have `size` bytes. No chunk changes."""
+    return map(_joined, runs_of(parts, size, _read_the_same_local_files))
+
+
+def _read_the_same_local_files(last: Part, part: Part) -> bool:
+    return bool(part.description) and not part.is_remote and part.stamps == last.stamps
 
 
 def _joined(run: list[Part]) -> Part:
