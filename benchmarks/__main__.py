@@ -17,7 +17,7 @@ from benchmarks.measure import Run, measure
 from benchmarks.subjects import LENGTH
 from benchmarks.workloads import SMOL, WORKLOADS
 
-PARTS = ("preparing", "scaling", "inspecting", "streaming")
+PARTS = ("preparing", "scaling", "inspecting", "near_duplicates", "streaming")
 SUBJECTS = "benchmarks.subjects"
 
 
@@ -96,11 +96,20 @@ class Bench:
         for name in list(runs)[1:]:
             show(f"Time of {name}, over that of a plain prepare", seconds[name], seconds["prepare"], "s")
 
-    def _cold(self, command: tuple[object, ...], settings: dict[str, object]) -> float:
+    def near_duplicates(self) -> None:
+        """In the tenfold data, nine rows of ten are near-duplicates, and each must be confirmed and listed."""
+        export, similar = ("prepare", "--output-dir", self.folder / "export"), {"deduplicate": {"similarity": 0.7}}
+        rounds = [[self._cold(export, settings) for settings in ({}, similar)] for _ in range(3)]
+        plain, usual = map(statistics.median, zip(*rounds, strict=True))
+        show("Time with `similarity`, over that of a plain prepare", usual, plain, "s")
+        show("Ten times the data with `similarity`, time", self._cold(export, similar, self.tenfold), usual, "s")
+
+    def _cold(self, command: tuple[object, ...], settings: dict[str, object], chats: Path | None = None) -> float:
         with tempfile.TemporaryDirectory(dir=self.folder) as cache:
             processor = {"packing": True, "max_seq_length": LENGTH, "cache_dir": cache, **settings}
             config = Path(cache, "config.json")
-            config.write_text(json.dumps({"dataprocessor": processor, "datasets": [{"data_paths": str(self.chats)}]}))
+            datasets = [{"data_paths": str(chats or self.chats)}]
+            config.write_text(json.dumps({"dataprocessor": processor, "datasets": datasets}))
             return measure("tuning", *command, "--data-config", config, "--model", self.model, watch=False).seconds
 
     def streaming(self) -> None:

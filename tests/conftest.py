@@ -36,6 +36,7 @@ def _isolated(tmp_path, monkeypatch, caplog):
     """Each test works in its own folder, with its own cache and its own custom handlers."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TUNING_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setenv("COLUMNS", "120")  # Reports are wrapped to this, whatever terminal the tests run in.
     monkeypatch.setattr(sys, "path", list(sys.path))
     registry.find_handler("tokenize")
     monkeypatch.setattr(registry, "_HANDLERS", dict(registry._HANDLERS))

@@ -5,13 +5,23 @@ of the whole, so that list `i` is `flat[offsets[i]:offsets[i + 1]]`.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool]
+
+
+class Lists(NamedTuple):
+    """Many lists of integers, end to end."""
+
+    flat: Ints
+    offsets: Ints
+
+    def list_at(self, number: int) -> Ints:
+        return self.flat[self.offsets.item(number) : self.offsets.item(number + 1)]
 
 
 def offsets_of(lengths: Ints | Sequence[int]) -> Ints:

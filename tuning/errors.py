@@ -70,6 +70,20 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
+def counted(number: int, noun: str) -> str:
+    """Write a number with its noun, as in "1 row" or "2,000 rows"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def percent(share: float) -> str:
+    """Write a share in percent, with a decimal if it is small or nearly whole. It is never rounded to 0 or 100."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share:.1%}" if 0 < share < 0.0995 or 0.99 < share < 1 else f"{share:.0%}"
+
+
 def described(error: BaseException) -> str:
     """Write another library's exception as one line of limited length."""
     one_line = " ".join(str(error).split())

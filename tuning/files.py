@@ -1,14 +1,12 @@
 """Paths that may be fsspec URLs, such as `s3://bucket/data`. A request that a network can make fail is retried."""
 
 import glob
-import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from tuning.errors import TuningError, described
 
@@ -28,11 +26,6 @@ _PERMANENT_ERRORS = (
 )
 # "Request Timeout" and "Too Many Requests" are the only client errors that waiting can cure.
 _TEMPORARY_CLIENT_STATUSES = (408, 429)
-# One request is large enough for a chunk and the rest of its last line.
-_REQUEST_BYTES = 5 << 18
-# While a file on the Hub is read in sequence, each request is so many times the last, up to this size.
-_HUB_GROWTH = 4
-_LARGEST_HUB_REQUEST = 32 << 20
 # The names under which fsspec's file systems say which version of a file they hold, the surest first.
 _VERSION_FIELDS = ("ETag", "etag", "blob_id", "Last-Modified", "last_modified", "mtime", "modify")
 
@@ -208,112 +201,3 @@ def size_and_version(path: Path) -> tuple[int, str]:
         raise TuningError(f"the server doesn't say how large {path} is, so it can't be read in parts. Download it.")
     versions = (str(info[name]) for name in _VERSION_FIELDS if info.get(name))
     return int(info["size"]), next(versions, "")
-
-
-def open_binary(path: Path) -> BinaryIO:
-    """Open a local or remote file for reading and seeking."""
-    if is_remote(path):
-        return io.BufferedReader(_RemoteFile(path), _REQUEST_BYTES)
-    return path.open("rb")
-
-
-@contextmanager
-def fetched_ahead(path: Path, start: int, end: int) -> Iterator[None]:
-    """Fetch a range of a remote file in one request. During the block, whoever opens the file reads it from memory."""
-    size, version = size_and_version(path)
-    with _RemoteFile(path) as file:
-        block = file.fetch(start, min(end, size) - start)
-    entry = (str(path), version, block)
-    _fetched_ahead.append(entry)
-    try:
-        yield
-    finally:
-        _fetched_ahead.remove(entry)
-
-
-class _Block(NamedTuple):
-    """Some consecutive bytes of a file."""
-
-    start: int
-    data: bytes
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.data)
-
-
-_fetched_ahead: list[tuple[str, str, _Block]] = []
-"""The URL, the version and the bytes of each range that `fetched_ahead` holds at present."""
-
-
-class _RemoteFile(io.RawIOBase):
-    """A remote file in which each request names its range, so that a retry doesn't lose the position."""
-
-    def __init__(self, path: Any) -> None:
-        self._path = path
-        self._position = 0
-        self._file: Any = None  # `close` is called even if the next line fails.
-        self._file = retried(path, lambda: path.fs.open(path.path, "rb", cache_type="none"))
-        self._size: int = getattr(self._file, "size", None) or size_of(path)
-        self._last = _Block(0, b"")
-        """What this file's latest request gave."""
-        self._ahead = [block for url, version, block in _fetched_ahead.copy() if self._is(url, version)]
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self._size - self._position)
-        if count <= 0:
-            return 0
-        block = self._block_at_position(count)
-        data = memoryview(block.data)[self._position - block.start :][:count]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        """Read the rest in one request. The inherited method would make one for every few kilobytes."""
-        data = self.fetch(self._position, self._size - self._position).data
-        self._position += len(data)
-        return data
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        super().close()
-
-    def fetch(self, start: int, count: int) -> _Block:
-        """Request `count` bytes from the offset `start` on."""
-        if count <= 0:
-            return _Block(start, b"")
-        return _Block(start, retried(self._path, lambda: self._request(start, count)))
-
-    def _is(self, url: str, version: str) -> bool:
-        return url == str(self._path) and version == size_and_version(self._path)[1]
-
-    def _block_at_position(self, count: int) -> _Block:
-        """Return bytes that include the one at the position. If they must be requested, they are `count` or more."""
-        for block in (self._last, *self._ahead):
-            if block.start <= self._position < block.end:
-                return block
-        if is_on_hub(self._path) and self._position == self._last.end:
-            grown = min(_HUB_GROWTH * len(self._last.data), _LARGEST_HUB_REQUEST, self._size - self._position)
-            count = max(count, grown)
-        self._last = self.fetch(self._position, count)
-        return self._last
-
-    def _request(self, start: int, count: int) -> bytes:
-        self._file.seek(start)
-        data = self._file.read(count)
-        if len(data) < count:
-            raise OSError(f"got {len(data):,} of {count:,} bytes")
-        return bytes(data[:count])

@@ -2,7 +2,9 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from tuning.log import log
@@ -34,11 +36,31 @@ class Finding:
             return f"{self.message}. {self.remedy}"
         return self.message
 
+    def as_json(self) -> dict[str, str]:
+        """The form that a warning has in the report."""
+        parts = {"code": self.code, "problem": self.message, "remedy": self.remedy}
+        return {"dataset": self.dataset, "message": self.text, **parts}
+
+
+_recorded: ContextVar[list[Finding] | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recording(findings: list[Finding]) -> Iterator[None]:
+    """Add to `findings` all that this thread announces within the block."""
+    token = _recorded.set(findings)
+    try:
+        yield
+    finally:
+        _recorded.reset(token)
+
 
 def announce(finding: Finding, ending: str = "") -> None:
-    """Write a finding to the log."""
+    """Write a finding to the log. The log's record has it as its attribute `finding`."""
+    if (findings := _recorded.get()) is not None:
+        findings.append(finding)
     level = logging.WARNING if finding.is_warning else logging.INFO
-    log.log(level, f"{finding.dataset}: {finding.text}{ending}")
+    log.log(level, f"{finding.dataset}: {finding.text}{ending}", extra={"finding": finding})
 
 
 class Announcer:

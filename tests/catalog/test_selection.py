@@ -193,6 +193,32 @@ def test_a_benchmarks_folder_is_read_whole_from_beside_the_config(quick):
     assert numbers(quick(path, **settings).dataset()) == [1002, 1]
 
 
+def test_columns_takes_only_those_of_each_file_and_arithmetic_gets_a_warning(processor):
+    sums = "That is 6 x 6 = <<6*6=36>>36 in all"
+    write_jsonl("bench/a.jsonl", [{"Question": QUESTION, "answer": sums}])
+    write_jsonl("bench/b.jsonl", [{"prompt": "Name the three longest rivers of Peru", "answer": sums}])
+    rows = [{"text": text} for text in (QUESTION, sums, "name the three longest rivers of peru, please", "Other")]
+    path = write_jsonl("a.jsonl", rows)
+
+    def cleaned(**keys):
+        report = processor(path, decontaminate={"data_paths": "bench", "ngram": 8, **keys}).report()
+        warnings = [warning["message"] for warning in report["warnings"] if "mostly digits" in warning["message"]]
+        return [match["line"] for match in report["datasets"]["a"]["matches"]], warnings
+
+    lines, [warning] = cleaned()
+    assert lines == [1, 2, 3]
+    assert warning.startswith("1 of the 3 rows dropped as contaminated")
+    assert "`decontaminate.columns`" in warning
+    assert cleaned(columns=["question", "prompt"]) == ([1, 3], [])
+    with pytest.raises(TuningError, match=r"b\.jsonl, line 1: the row has no value for 'question'.*'prompt', 'answer'"):
+        cleaned(columns="question")
+    with pytest.raises(TuningError, match=r"unknown column 'promt'\. Did you mean 'prompt'"):
+        cleaned(columns=["question", "answer", "promt"])
+    write_jsonl("bench/b.jsonl", [{"question": QUESTION}, {"question": None, "problem": QUESTION}])
+    with pytest.raises(TuningError, match=r"b\.jsonl, line 2: the row has no value for 'question'.*: 'problem'"):
+        cleaned(columns="question")
+
+
 NUMBERS = json.dumps(list(range(100, 115)))
 
 

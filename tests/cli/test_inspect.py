@@ -10,8 +10,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from rich.cells import cell_len
 
-from tests.support import chat, numbered, take, write, write_jsonl
+from tests.support import TUNING, chat, numbered, take, write, write_jsonl
 from tuning.report.examples import examples_of_step, first_examples
 
 HOSTILE = '</pre><script>document.title="run"</script><img src=x> [bold]{{ 7 * 7 }} &amp; \x1b[2J \u27e7'
@@ -36,7 +37,7 @@ def test_the_plan_and_a_pack_with_its_masks_and_places(inspect):
     assert re.search(r"--- a.jsonl, line 1: \d+ tokens, 4 trained", output)
     assert re.search(r"Shape +chat, the first that its columns fit", output)
     assert re.search(r"to train +2 \(100.0%\)", output)
-    assert re.search(r"An epoch has 1 packs, \d\d.\d% full.*1 steps at a global batch of 4", output)
+    assert re.search(r"An epoch has 1 pack, \d\d.\d% full.*1 step at a global batch of 4", output)
     assert "\x1b" not in output
     assert "~" not in output
 
@@ -48,7 +49,81 @@ def test_json_is_the_report_and_is_in_the_manifest(inspect, prepare, processor):
     assert prepare("--data-path", path, "--deduplicate")[1].items() >= report.items()
     output = inspect("--data-path", path, "--deduplicate", "--examples", 0)
     assert "a.jsonl, line 2 is dropped as duplicate: see a.jsonl, line 1" in output
-    assert output.splitlines()[-1].startswith("warning: a: 1 of 2 rows dropped as duplicate.")
+    assert "- a: 1 of 2 rows dropped as duplicate\n" in output
+    assert output.splitlines()[-1] == '1 warning: see "What is wrong?" above.'
+
+
+@pytest.fixture
+def troubled():
+    """Two datasets are too long, one of them also for the tokenizer, and the third has no chat template."""
+    write_jsonl("对话.jsonl", [{"messages": chat("Hi", "b " * size)} for size in (1, 100, 9000)])
+    write_jsonl("ids.jsonl", [{"input_ids": [5] * size} for size in (10, 9000)])
+    write_jsonl("strings.jsonl", [{"prompt": "Fish?", "completion": "Herring."}])
+    names = {"对话": "对话", "ids": "ids-" + "x" * 50, "strings": "[bold]"}
+    datasets = [{"name": name, "data_paths": f"{file}.jsonl"} for file, name in names.items()]
+    return write("data.json", json.dumps({"dataprocessor": {"max_seq_length": 8200}, "datasets": datasets}))
+
+
+@pytest.mark.parametrize("width", [80, 120])
+def test_the_questions_are_answered_in_order_and_each_warning_comes_once(inspect, troubled, caplog, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    output = inspect("--data-config", troubled, "--examples", 0)
+    assert max(map(cell_len, output.splitlines())) <= width
+    assert "\u2026" not in output
+    prose = " ".join(output.split())
+    in_order = [
+        *("What will I train on?", "What is wrong?", "The chat template isn't used", "Examples are too long"),
+        *("对话: 9.", "Fix: Raise max_seq_length, or choose", "Other warnings", "above the tokenizer's limit of 8192"),
+        *("What length should I use?", "keeps 99% of each dataset intact is 16,384. That is above", "How was each"),
+    ]
+    assert sorted(in_order, key=prose.index) == in_order
+    assert (prose.count("don't fit in 8,200 tokens"), prose.count("choose another `on_long_row`")) == (2, 1)
+    assert re.search(r"^ids-x+ +10 +9,000 +9,000 +9,000", output, re.MULTILINE)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    assert "inspect" not in output.replace(str(Path.cwd()), "")
+
+
+def test_a_warning_that_no_report_shows_is_logged(inspect, tuning, tiny_model, troubled, caplog):
+    inspect("--data-config", troubled, "--json")
+    assert (caplog.text.count("above the tokenizer's limit"), caplog.text.count("don't fit")) == (1, 0)
+    assert tuning("inspect", "--model", tiny_model, "--data-config", troubled, "--html", "no/page.html")[0] == 1
+    assert caplog.text.count("don't fit") == 2
+
+
+@pytest.mark.slow
+def test_a_reader_that_stops_early_is_not_sent_the_warnings_again(tiny_model, troubled):
+    words = [*TUNING, "inspect", "--model", tiny_model, "--data-config", troubled]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        errors = process.stderr.read()
+    assert "rows read" in errors
+    assert "warning" not in errors
+
+
+def test_a_length_that_splits_is_advised_for_plain_text_but_not_for_chats(inspect):
+    def advice(row):
+        output = inspect("--data-path", write_jsonl("a.jsonl", [row]), "--on-long-row", "split", "--max-length", 256)
+        return " ".join(output.partition("What length should I use?")[2].split())
+
+    assert "keeps 99% intact is 128." in advice({"text": "b " * 900})
+    assert re.search("parts replies from their prompts.* intact is 1,024", advice({"messages": chat("a", "b " * 900)}))
+
+
+def test_whole_turns_is_suggested_only_for_several_turns_and_an_export_is_prepared_again(inspect, prepare):
+    def shown(*words):
+        return " ".join(inspect("--max-seq-length", 64, "--data-path", *words).split())
+
+    assert "whole_turns" not in shown(write_jsonl("one.jsonl", [{"messages": chat("a", "b " * 99)}]))
+    assert "whole_turns" in shown(write_jsonl("two.jsonl", [{"messages": chat("a", "b", "c", "d " * 99)}]))
+    prepare("--data-path", "one.jsonl", "--max-seq-length", 64)
+    assert "To use another length for 'out', run `tuning prepare` again" in shown("out")
+
+
+def test_pairs_that_are_dropped_are_not_said_to_be_cut(inspect):
+    rows = [{"question": "Hi", "chosen": "b " * size, "rejected": "c"} for size in (1, 100)]
+    output = inspect("--data-path", write_jsonl("a.jsonl", rows), "--task", "dpo", "--max-seq-length", 64)
+    assert re.search(r"length +examples dropped +trained tokens lost\n64 \(now\) +1 +9\d%", output)
+    assert "Cut" not in output
 
 
 def test_a_streams_estimates_are_marked(inspect, small_windows):
@@ -126,6 +201,16 @@ def test_on_the_page_the_datas_text_stays_text(inspect, load):
     assert dom.text["title"] == "What training will see"
     assert dom.text["mark"] == f"Trained text{SEEN}<|im_end|>"
     assert dom.text["pre"].endswith(f"user\n\nHi\n<|im_end|>\n<|im_start|>assistant\n{SEEN}<|im_end|>\n")
-    assert dom.text["h2"] == "<b>Examples"
+    assert dom.text["h2"].startswith("What will I train on?What is wrong?What length should I use?")
+    assert (dom.text["dt"], dom.text["summary"].count("<b>")) == ("<b>", 2)
     assert "The tallest bar has 1." in dom.text["figcaption"]
     assert dom.text["li"] == "<b>.jsonl, line 2 is dropped as duplicate: see <b>.jsonl, line 1"
+
+
+def test_each_stage_of_a_schedule_has_a_column(inspect):
+    datasets = [{"data_paths": numbered(f"{name}.jsonl", 30), "sampling": 1} for name in "ab"]
+    settings = {"schedule": [{"after_tokens": 100, "sampling": {"a": 3}}]}
+    output = inspect("--data-config", write("data.json", json.dumps({"dataprocessor": settings, "datasets": datasets})))
+    assert re.search(
+        r"from step 1 +from step \d, after 100 tokens\na +50.0% \S+ +75.0% \S+\nb +50.0% \S+ +25.0%", output
+    )

@@ -57,7 +57,7 @@ def test_the_terminal_and_the_page_keep_data_as_text(tuning, trained):
     page = Path("run.html").read_text()
     assert status == 0
     for shown in (printed, page):
-        assert f"a, data/a.jsonl, line {NOISY_LINE}: loss" in shown
+        assert shown.count(f"a, data/a.jsonl, line {NOISY_LINE}: loss") == 1
         assert ("Step 39 spiked" in shown, "\x1b[31m" in shown, r"\x1b[31m" in shown) == (True, False, True)
     assert ("<script>" in page, "&lt;script&gt;" in page, page.count("<polyline")) == (False, True, 1)
 

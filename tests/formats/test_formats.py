@@ -7,9 +7,10 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
+from tests.formats.write_cleaning_samples import CLEANED, SKETCHED
 from tests.formats.write_samples import next_examples, opened, trainer, write_long_file
 from tests.formats.write_steering_samples import edit_the_data, resumed_loader
-from tests.support import history
+from tests.support import history, write
 from tuning import TuningError
 from tuning.cache.folder import read_batch
 from tuning.report.run import make_run_report
@@ -93,6 +94,36 @@ def test_a_cached_chunk_is_read_as_it_was_written(expected, sample):
         f"{n} {n} <eos>" for n in range(3, 13) if n != 5
     ]
     assert data.report()["datasets"]["texts"]["rows"]["dropped"] == {"by the filter": 1}
+
+
+CLEANING = Path(__file__).with_name("cleaning")
+
+
+def test_the_same_near_duplicates_are_dropped_so_a_cursor_and_an_export_go_on(expected):
+    shutil.copy(CLEANING / "crowded.jsonl", ".")
+    results = json.loads((CLEANING / "results.json").read_text())
+    data = opened(CLEANED)
+    entry = data.report()["datasets"]["crowded"]
+    dropped = list(map(json.loads, (CLEANING / "export/dropped.jsonl").read_text().splitlines()))
+    assert [{"dataset": "crowded", **match} for match in entry["matches"]] == dropped
+
+    loader = data.dataloader(1, epochs=None, collate_fn=list)
+    loader.load_state_dict(results["state"])
+    assert next_examples(loader, len(results["next"])) == results["next"]
+
+    export = opened({"datasets": [{"data_paths": str(CLEANING / "export")}]})
+    assert list(export.dataset()["labels"]) == list(data.dataset()["labels"])
+    assert export.report()["datasets"]["export"]["before_cut"]["lengths"]["max"] == 47
+
+
+def test_a_cached_chunks_sketches_and_lengths_are_read_as_they_were_written(expected):
+    """The sample stands in for a file whose rows are all similar. Its own nine rows are similar to no other."""
+    write("data/texts.csv", "text\n" + "".join(f"{'1 2 3 4 5 6 7 8 9 ' * 3}{n}\n" for n in range(3, 13)))
+    assert len(opened(SKETCHED).dataset()) == 1
+    shutil.rmtree(".cache")
+    shutil.copy(CLEANING / "chunk.arrow", cached_chunk(SKETCHED))
+    entry = opened(SKETCHED).report()["datasets"]["texts"]
+    assert (entry["examples"], entry["before_cut"]["lengths"]["max"]) == (9, 3)
 
 
 def test_a_newer_cursor_export_or_cached_chunk_is_refused(expected):

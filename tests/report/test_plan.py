@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import random
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -171,9 +172,9 @@ def test_sound_data_has_no_warning(processor):
 
 def test_a_low_limit_is_warned_of_with_the_stop_tokens_that_it_cuts(processor):
     lost, unstopped = warnings(processor(chats("a.jsonl", "a", "b " * 50), max_seq_length=50))
-    assert "1 examples truncated" in lost
+    assert re.match(r"a: \d+% of the trained tokens don't fit in 50 tokens: 1 example was cut\. ", lost)
     assert "Raise max_seq_length" in lost
-    assert "in 1 of 2 masked examples the last reply ends in no trained stop token" in unstopped
+    assert "in 1 of 2 examples with a prompt, the last reply ends in no trained stop token" in unstopped
 
 
 def test_replies_that_were_given_no_stop_token_are_warned_of(processor):
@@ -182,7 +183,7 @@ def test_replies_that_were_given_no_stop_token_are_warned_of(processor):
     [warning] = warnings(
         processor({"data_paths": write_jsonl("a.jsonl", [{"a": "One two", "b": "c"}]), "data_handlers": steps})
     )
-    assert warning.endswith("End each with an EOS")
+    assert warning.endswith("Otherwise, end each with an EOS")
 
 
 def test_repeats_and_shares_far_apart_are_warned_of(processor):
@@ -235,7 +236,10 @@ def test_a_stream_that_fits_one_window_reports_what_prepared_data_does(quick):
     datasets.append({"data_paths": numbered("b.jsonl", 5, 2000), "split": {"validation": 1.0}})
     prepared, streamed = (quick(*datasets, max_seq_length=8, streaming=flag).report() for flag in (False, True))
     assert (streamed["datasets"], streamed["epoch"]) == (prepared["datasets"], prepared["epoch"])
-    assert "in its validation data, 1 of 2 rows dropped as too long" in streamed["warnings"][0]["message"]
+    assert streamed["warnings"][0]["problem"] == (
+        "in its validation data, 22% of the trained tokens don't fit in 8 tokens: 1 example was cut, "
+        "and 1 of 2 rows dropped as too long"
+    )
 
 
 def test_a_stream_knows_its_counted_validation_and_warns_before_a_pass_ends(processor, small_windows, gpt2, caplog):
@@ -249,4 +253,43 @@ def test_a_stream_knows_its_counted_validation_and_warns_before_a_pass_ends(proc
 def test_the_pieces_of_a_split_reply_need_only_the_last_to_stop(processor):
     dataset = {"data_paths": write_jsonl("a.jsonl", [{"text": "Q: 1 A:" + " a" * 50}]), "response_template": "A:"}
     [only] = warnings(processor(dataset, max_seq_length=32))
-    assert only.startswith("a: 1 of 51 trained tokens lost")  # That is the first token of the second piece.
+    # That is 1 of 51: the first token of the second piece.
+    assert only.startswith("a: 2.0% of the trained tokens are lost at the cuts every 32 tokens: 1 example was split")
+
+
+def test_small_losses_are_warned_of_only_where_they_add_up(quick):
+    def codes(copies, idle):
+        rows = [{"input_ids": [n, n]} for n in range(2, 202)] + [{"input_ids": [2, 2]}] * copies
+        path = write_jsonl(f"{copies}-{idle}.jsonl", rows + [{"input_ids": [5]}] * idle)
+        return [warning["code"] for warning in quick(path, deduplicate=True).report()["warnings"]]
+
+    assert codes(1, 1) == []
+    assert codes(2, 2) == ["dropped_without_reply", "dropped_duplicate"]
+    assert codes(1, 30) == ["dropped_without_reply"]
+
+
+def test_what_is_found_of_the_files_is_in_the_report(quick):
+    data = quick({"data_paths": [numbered("a.jsonl", 3), "a.jsonl", write("b.jsonl", "")], "name": "a"})
+    assert [warning["code"] for warning in data.report()["warnings"]] == ["repeated_files", "empty_file"]
+
+
+def test_lengths_before_the_cut_are_counted_or_for_streams_and_exports_estimated(quick, small_windows, monkeypatch):
+    monkeypatch.setattr("tuning.sources.chunk.CHUNK_BYTES", 3000)
+    lengths = [10 + 37 * n % 110 for n in range(110)]
+    path = write_jsonl("a.jsonl", [{"input_ids": [5] * length} for length in lengths])
+    whole = quick(path, max_seq_length=50).report()["datasets"]["a"]["before_cut"]
+    percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
+    assert (whole["estimated"], list(whole["lengths"].values())) == (False, percentiles.tolist())
+    assert sum(one["examples"] for one in whole["histogram"] if one["up_to"] <= 64) == sum(n <= 64 for n in lengths)
+    assert [(one["max_seq_length"], one["trained_tokens_lost"]) for one in whole["by_limit"]] == [
+        (limit, sum(max(0, length - limit) for length in lengths)) for limit in (50, 64, 128)
+    ]
+
+    streamed = quick(path, max_seq_length=50, streaming=True).report()["datasets"]["a"]["before_cut"]
+    assert (streamed["estimated"], streamed["trained_tokens"]) == (True, pytest.approx(sum(lengths), rel=0.1))
+
+    exported(quick(path, max_seq_length=50, packing=True), "out")
+    assert quick("out").report()["datasets"]["out"]["before_cut"] | {"lengths": 0} == {
+        **whole,
+        **{"estimated": True, "is_export": True, "lengths": 0},
+    }

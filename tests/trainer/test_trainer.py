@@ -110,13 +110,15 @@ def test_resuming_a_finished_run_trains_nothing(train, processor, caplog, length
     assert "finished already" in caplog.text
 
 
-def test_a_half_written_checkpoint_is_skipped(train, processor, caplog):
-    data, args = processor(numbered("a.jsonl", 8)), config(max_steps=6, save_strategy="steps", save_steps=2)
+@pytest.mark.parametrize(("packing", "unit"), [(False, "examples"), (True, "packs")])
+def test_a_half_written_checkpoint_is_skipped(train, processor, caplog, packing, unit):
+    data = processor(numbered("a.jsonl", 16), packing=packing, max_seq_length=8)
+    args = config(max_steps=6, save_strategy="steps", save_steps=2)
     whole = train(data, args)
     Path("out/checkpoint-6/trainer_state.json").unlink()
     write("out/checkpoint-4/trainer_state.json", '{"global_st')
     assert history(train(data, args, True)) == history(whole)
-    assert "resuming from out/checkpoint-2, after 4 examples" in caplog.text
+    assert f"resuming from out/checkpoint-2, after 4 {unit}" in caplog.text
 
 
 def test_a_resume_without_its_data_or_cursor_is_refused_unless_the_data_starts_over(train, processor):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from tuning.cache.columns import to_arrow, to_columns, to_numpy
+from tuning.cache.columns import sketch_columns, to_arrow, to_columns, to_numpy
 from tuning.errors import Unskippable
 from tuning.sources.chunk import BadRow, Chunk
 from tuning.sources.places import CompactPlaces, Place
@@ -19,6 +19,7 @@ from tuning.transform.chunk import ImageUse, TransformedChunk
 from tuning.transform.counts import Cause, Counts
 from tuning.transform.index import ENTRY, Index
 from tuning.transform.recipe import Layout
+from tuning.transform.whole_lengths import WholeLengths
 
 VERSION = 2
 # A file of version 1 differs only in that it has no checksum.
@@ -107,6 +108,8 @@ def index_of(batch: pa.RecordBatch) -> Index:
 def to_batch(result: TransformedChunk) -> pa.RecordBatch:
     """The content of a chunk's file."""
     columns = to_columns(result.examples) | {name: to_arrow(result.index[name]) for name in _INDEX_COLUMNS}
+    if result.sketches:
+        columns |= sketch_columns(result.sketches)
     notes = {
         "layout": _noted_layout(result.layout),
         "rejects": result.rejects,
@@ -135,6 +138,7 @@ def _noted_counts(counts: Counts) -> dict[str, Any]:
         "usage": {noted: fields.pop(name) for noted, name in _USAGE.items()},
         "dropped": {cause.key: rows for cause, rows in fields.pop("dropped").items()},
         "column_names": list(fields.pop("column_names")),
+        "whole_lengths": fields.pop("whole_lengths").as_json(),
         "counts": {},
     }
     for name, value in fields.items():
@@ -150,6 +154,8 @@ def _counts_from(notes: dict[str, Any]) -> Counts:
     fields["dropped"] = Counter({Cause.from_key(key): rows for key, rows in notes["dropped"].items()})
     fields["column_names"] = dict.fromkeys(notes["column_names"])
     counts = Counts()
+    if whole_lengths := fields.pop("whole_lengths", None):
+        counts.whole_lengths = WholeLengths.from_json(whole_lengths)
     for name, default in vars(counts).items():
         if name in fields:
             field_type = type(default)  # JSON has made a list of each set.

@@ -9,17 +9,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tuning.arrays import Ints, offsets_of
+from tuning.arrays import Ints, Lists, offsets_of
 from tuning.sources.places import CompactPlaces
 from tuning.transform.document import Images
 from tuning.transform.examples import LABEL, MARGIN, PROMPT_ROW, Example, Examples, Origin, columns_of
 from tuning.transform.images.files import ImageFile
+from tuning.transform.sketches import SIGNATURE_LENGTH, Runs, Sketches
 from tuning.transform.tasks import Task
 from tuning.transform.tokens.flat import Tokens
 
 _ROW = "row"
 _WHOLE_ROW = "whole_row"
 _IMAGE_FILES = "image_files"
+_SIGNATURE = "signature"
+_DIALOGUE_RUNS = "dialogue_runs"
+_OWN_RUNS = "own_runs"
 _FILE_TYPE = pa.struct({"data": pa.large_binary(), "path": pa.string(), "digest": pa.string()})
 _IMAGES_TYPE = pa.struct({"files": pa.list_(_FILE_TYPE), "text": pa.large_string(), "end": pa.int32()})
 _VALUE_TYPES = {LABEL: pa.bool_(), MARGIN: pa.float64(), PROMPT_ROW: pa.large_string()}
@@ -56,6 +60,16 @@ def value_column(name: str, values: list[Any]) -> pa.Array:
     return pa.array(values, _VALUE_TYPES.get(name))
 
 
+def sketch_columns(sketches: Sketches) -> dict[str, pa.Array]:
+    """The columns that a cached chunk has for its sketches."""
+    signatures = to_arrow(sketches.signatures.ravel())
+    return {
+        _SIGNATURE: pa.FixedSizeListArray.from_arrays(signatures, SIGNATURE_LENGTH),
+        _DIALOGUE_RUNS: _list_array(*sketches.dialogue_runs, np.uint64),
+        _OWN_RUNS: _list_array(*sketches.own_runs, np.uint64),
+    }
+
+
 class ExampleTable:
     """Reads single examples back from the columns of a cached chunk."""
 
@@ -66,6 +80,7 @@ class ExampleTable:
         self.values = {name: batch[name] for name in task.values}
         self._images = batch[_IMAGE_FILES] if _IMAGE_FILES in batch.schema.names else None
         self._whole_rows = batch[_WHOLE_ROW] if _WHOLE_ROW in batch.schema.names else None
+        self._sketches = _read_sketches(batch) if _SIGNATURE in batch.schema.names else None
 
     def example(self, number: int, places: CompactPlaces) -> Example[Tokens]:
         """The example with this number. `places` are those of the chunk's rows."""
@@ -73,6 +88,20 @@ class ExampleTable:
         values = {name: column[number].as_py() for name, column in self.values.items()}
         whole_row = None if self._whole_rows is None else self._whole_rows[number].as_py()
         return Example(sequences, values, self._images_of(number), Origin(places, self.rows.item(number)), whole_row)
+
+    def signatures(self, numbers: Ints) -> Ints:
+        """The signature of each of these examples' rows."""
+        assert self._sketches, "the recipe keeps sketches"
+        return self._sketches.signatures[self._first_of_row(numbers)]
+
+    def runs(self, number: int) -> Runs:
+        """The runs of words in this example's row."""
+        assert self._sketches, "the recipe keeps sketches"
+        return self._sketches.runs(int(self._first_of_row(number)))
+
+    def _first_of_row(self, numbers: Ints | int) -> Ints:
+        """The number of the first example of each of these examples' rows."""
+        return self.rows.searchsorted(self.rows[numbers])
 
     def _images_of(self, number: int) -> Images | None:
         stored = None if self._images is None else self._images[number].as_py()
@@ -86,6 +115,15 @@ def _read_tokens(batch: pa.RecordBatch, name: str) -> Tokens:
     document_edges = offsets_of(to_numpy(document_lengths.values))
     seams = np.delete(document_edges, to_numpy(document_lengths.offsets))
     return Tokens(to_numpy(ids.values), to_numpy(labels.values), to_numpy(ids.offsets), seams)
+
+
+def _read_sketches(batch: pa.RecordBatch) -> Sketches:
+    signatures = to_numpy(batch[_SIGNATURE].values).reshape(-1, SIGNATURE_LENGTH)
+    return Sketches(signatures, _read_lists(batch[_DIALOGUE_RUNS]), _read_lists(batch[_OWN_RUNS]))
+
+
+def _read_lists(column: pa.Array) -> Lists:
+    return Lists(to_numpy(column.values), to_numpy(column.offsets))
 
 
 # pyarrow's own conversions, `pa.array` and `to_numpy`, import pandas. That takes as long as tokenizing ten megabytes.
@@ -106,7 +144,7 @@ def string_array(texts: list[str]) -> pa.Array:
     return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
-def _list_array(flat: Ints, offsets: Ints) -> pa.Array:
+def _list_array(flat: Ints, offsets: Ints, item_type: type[np.integer[Any]] = np.int32) -> pa.Array:
     buffers = [None, pa.py_buffer(offsets.astype(np.int32))]
-    values = to_arrow(flat.astype(np.int32, copy=False))
-    return pa.Array.from_buffers(pa.list_(pa.int32()), len(offsets) - 1, buffers, children=[values])
+    values = to_arrow(flat.astype(item_type, copy=False))
+    return pa.Array.from_buffers(pa.list_(values.type), len(offsets) - 1, buffers, children=[values])

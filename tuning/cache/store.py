@@ -1,6 +1,7 @@
 """The examples of a run of cached chunks, numbered from 0 and read back by number."""
 
 import bisect
+import itertools
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuning.arrays import Ints
+from tuning.arrays import Ints, first_of_each_run
 from tuning.cache.checksums import is_as_written
 from tuning.cache.chunk_file import CachedChunk
 from tuning.cache.columns import ExampleTable
@@ -20,6 +21,7 @@ from tuning.errors import file_errors
 from tuning.sources.places import CompactPlaces, LineCounter, Place
 from tuning.transform.examples import Example, Origin
 from tuning.transform.index import join_indexes
+from tuning.transform.sketches import SIGNATURE_LENGTH, Runs
 from tuning.transform.tasks import Task
 from tuning.transform.tokens.flat import Tokens
 
@@ -102,6 +104,20 @@ class ExampleStore:
             row = self._table(file).rows.item(number - self._offsets[file])
             found[number] = Origin(self._files[file].places, row).place()
         return [found[number] for number in numbers.tolist()]
+
+    def signatures(self, numbers: Ints) -> Ints:
+        """The signature of each of these examples' rows. The recipe must keep sketches, as for `runs`."""
+        signatures = np.empty((len(numbers), SIGNATURE_LENGTH), np.uint16)
+        files, within_files = self.locate(numbers)
+        edges = [*np.flatnonzero(first_of_each_run(files)).tolist(), len(files)]
+        for start, end in itertools.pairwise(edges):
+            signatures[start:end] = self._table(files.item(start)).signatures(within_files[start:end])
+        return signatures
+
+    def runs(self, number: int) -> Runs:
+        """The runs of words in this example's row."""
+        file = self._file_of(number)
+        return self._table(file).runs(number - self._offsets[file])
 
     def locate(self, numbers: Ints) -> tuple[Ints, Ints]:
         """The number of each of these examples' files, and each example's number within its file."""

@@ -1,7 +1,8 @@
 """Tell the user what came of a dataset's rows. A prepared dataset does so once, and a stream as its tally grows."""
 
 from tuning.catalog.checks import run_checks
-from tuning.catalog.summaries import count_notes, layout_notes, loss_findings
+from tuning.catalog.losses import loss_findings
+from tuning.catalog.summaries import count_notes, layout_notes
 from tuning.catalog.tally import Tally
 from tuning.findings import announce
 

@@ -12,6 +12,7 @@ from tuning.catalog.manifest import Inheritance, find_exports, with_row_exports_
 from tuning.catalog.opening import open_datasets
 from tuning.catalog.split import Cuts
 from tuning.errors import TuningError
+from tuning.findings import Finding, recording
 from tuning.log import log
 from tuning.spec.config import DataConfig
 from tuning.spec.dataset import DataSetConfig
@@ -54,6 +55,8 @@ class Catalog:
         """Prepares the datasets, and writes their export. A command may put in one whose workers have started."""
         self._recipes = list(map(self._make_recipe, config.datasets, steps))
         self._datasets: list[Dataset] | None = None
+        self.announced: list[Finding] = []
+        """What was announced while the datasets were opened."""
 
     @property
     def processing_class(self) -> "PreTrainedTokenizerFast | ProcessorMixin":
@@ -78,9 +81,11 @@ class Catalog:
         if self._datasets is None:
             if self.max_seq_length > self.tokenizer.model_max_length:
                 log.warning(f"max_seq_length is above the tokenizer's limit of {self.tokenizer.model_max_length}")
-            self._datasets = open_datasets(
-                self.config, self.settings, self._recipes, self._exports, self.cache, self.workforce, cuts={}
-            )
+            self.announced = []
+            with recording(self.announced):
+                self._datasets = open_datasets(
+                    self.config, self.settings, self._recipes, self._exports, self.cache, self.workforce, cuts={}
+                )
         return self._datasets
 
     def datasets_of_run(self, resting: list[str], cuts: dict[str, Cuts]) -> list[Dataset]:
@@ -139,4 +144,5 @@ class Catalog:
             max_seq_length=self.max_seq_length,
             on_long_row=dataset.on_long_row or settings.on_long_row,
             on_bad_row=dataset.on_bad_row or settings.on_bad_row,
+            keeps_sketches=settings.similarity is not None,
         )

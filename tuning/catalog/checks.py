@@ -8,12 +8,13 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tuning.catalog.summaries import TOLERATED_LOSS, loss_findings
+from tuning.catalog.losses import KEEP_WHOLE_TURNS, TOLERATED_LOSS, could_keep_turns, loss_findings
 from tuning.catalog.tally import Tally
 from tuning.errors import first_few, listed
 from tuning.findings import Finding
 from tuning.spec.column_names import REQUEST_NAMES
 from tuning.transform.cells import folded
+from tuning.transform.counts import Cause, Reason
 from tuning.transform.shapes.hints import columns_line
 from tuning.transform.shapes.ignored import Concern
 
@@ -21,6 +22,7 @@ Check = Callable[[Tally], Iterator[Finding]]
 
 _CHECKS: list[Check] = []
 _CHAT_SHAPES = ("chat", "instruction")
+_TOLERATED_NUMERIC_MATCHES = 0.25
 _LIKE_IMAGES = re.compile(r"(.*[_ ])?(image|img|photo|picture)s?([_ ].*)?|file_name", re.IGNORECASE)
 
 _ON_PURPOSE = "If it is left out on purpose, remove it with the handler `remove_columns`"
@@ -74,7 +76,8 @@ def losses_in_validation_data(tally: Tally) -> Iterator[Finding]:
         return
     for loss in loss_findings(tally.separate_validation):
         if loss.is_warning:
-            yield replace(loss, code=f"validation_{loss.code}", message=f"in its validation data, {loss.message}")
+            message = f"in its validation data, {loss.message}"
+            yield replace(loss, message=message, subject=f"validation {loss.subject}")
 
 
 @check
@@ -116,18 +119,32 @@ def leaked_validation(tally: Tally) -> Iterator[Finding]:
 
 
 @check
+def numeric_matches(tally: Tally) -> Iterator[Finding]:
+    """A few are no cause for doubt, since a row that was copied from the benchmark may well begin with numbers."""
+    numeric, contaminated = tally.counts.numeric_matches, tally.counts.dropped[Cause(Reason.CONTAMINATED)]
+    if numeric > _TOLERATED_NUMERIC_MATCHES * contaminated:
+        message = (
+            f"{numeric:,} of the {contaminated:,} rows dropped as contaminated match a run that is mostly digits, "
+            "which may be no more than the same arithmetic"
+        )
+        remedy = "Name only the benchmark's questions in `decontaminate.columns`, or raise `ngram`"
+        yield Finding("numeric_matches", tally.name, message, remedy)
+
+
+@check
 def unstopped_replies(tally: Tally) -> Iterator[Finding]:
     train = tally.train
     if tally.task.gives_prompts or train.unstopped <= TOLERATED_LOSS * train.masked:
         return
     message = (
-        f"in {train.unstopped:,} of {train.masked:,} masked examples the last reply ends in no trained stop token, "
-        "which teaches the model to run on"
+        f"in {train.unstopped:,} of {train.masked:,} examples with a prompt, the last reply ends in no trained stop "
+        "token, which teaches the model to run on"
     )
-    remedy = "End each with an EOS"
+    remedy = "If they were cut when they were tokenized, raise that limit. Otherwise, end each with an EOS"
     if tally.counts.examples_cut:
-        policy = "whole_turns" if tally.counts.chats and tally.task.is_sft else "drop"
-        remedy = f"Raise max_seq_length, or set `on_long_row: {policy}`"
+        remedy = "Raise max_seq_length, or set `on_long_row: drop`"
+        if could_keep_turns(tally):
+            remedy += f". {KEEP_WHOLE_TURNS}"
     yield Finding("unstopped_replies", tally.name, message, remedy)
 
 
@@ -195,7 +212,8 @@ def unread_variables(tally: Tally) -> Iterator[Finding]:
         unread.update(name for name in tally.recipe.chat_template_kwargs if name not in source)
     for name in sorted(unread):
         message = f"the chat template doesn't read {name!r}, so the model won't see it"
-        yield Finding("unread_variable", tally.name, message, subject=name)
+        remedy = "If the replies rely on it, give a template that reads it as `chat_template_path`"
+        yield Finding("unread_variable", tally.name, message, remedy, subject=name)
 
 
 @check

@@ -23,6 +23,8 @@ class Match(NamedTuple):
     """The place of the other row."""
     words: str
     """The words that the row shares with a benchmark, if that is why it was dropped."""
+    similarity: float | None = None
+    """How similar the two rows are, if that is why it was dropped."""
 
 
 Entry = TypeVar("Entry", Reject, Match)
@@ -42,7 +44,8 @@ class Listing(Generic[Entry]):
             for entry in entries:
                 if self.first is None:
                     self.first = entry
-                self._file.write(json.dumps(entry._asdict()) + "\n")
+                given = {name: value for name, value in entry._asdict().items() if value is not None}
+                self._file.write(json.dumps(given) + "\n")
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yield each entry as an export lists it, with its places as files and line or row numbers."""

@@ -13,7 +13,8 @@ from tuning.cache.folder import Cache
 from tuning.cache.receipts import Receipts
 from tuning.catalog.export_folder import FOLDERS, MANIFEST, ROW_FILES, repair
 from tuning.errors import TuningError, file_errors
-from tuning.files import as_path, children, is_remote, kind_of, open_binary, retried
+from tuning.files import as_path, children, is_remote, kind_of, retried
+from tuning.sources.binary import open_binary
 from tuning.spec.config import DataConfig
 from tuning.spec.dataset import DataSetConfig
 from tuning.spec.settings import ProcessorConfig

@@ -43,7 +43,7 @@ def open_datasets(
     repeats.announce(foreseen_repeats(found, settings))
     with located(config.origin.place(["dataprocessor", "decontaminate"])):
         benchmark = Benchmark.read(settings.decontaminate) if settings.decontaminate else None
-    selector = Selector(benchmark, settings.deduplicate)
+    selector = Selector(benchmark, bool(settings.deduplicate), settings.similarity)
 
     size = sum(one.source.size + one.validation_source.size for one in found)
     found = [_with_recipe_completed(one, benchmark, size) for one in found]

@@ -14,9 +14,9 @@ from tuning.cache.folder import Cache
 from tuning.cache.store import ExampleStore
 from tuning.cache.writer import ChunkWriter
 from tuning.catalog.dataset import TRAIN, VALIDATION, FoundDataset, Member
+from tuning.catalog.losses import nothing_left
 from tuning.catalog.selection import Selection, Selector
 from tuning.catalog.split import Cuts, cuts_of, empty_side, exact_split, split_at
-from tuning.catalog.summaries import nothing_left
 from tuning.catalog.tally import Tally
 from tuning.catalog.windows import Address, Window
 from tuning.errors import TuningError, located

@@ -11,6 +11,7 @@ from tuning.arrays import Ints, Mask, first_of_each_run
 from tuning.cache.store import ExampleStore
 from tuning.catalog.benchmark import Benchmark
 from tuning.catalog.listing import Match
+from tuning.catalog.near_duplicates import Rows, find_near_duplicates
 from tuning.shuffle import permutation
 from tuning.sources.places import Place
 from tuning.transform.counts import Counts, Reason
@@ -45,32 +46,39 @@ class Selection:
 class Selector:
     """Applies `decontaminate`, `deduplicate` and `max_rows`, in that order.
 
-    All datasets of a config share one selector, since an example may repeat one of another dataset. Of equal examples
-    the one that is selected first stays, so all validation data must be selected before any training data.
+    All datasets of a config share one selector, since an example may repeat one of another dataset. Of equal or similar
+    ones, that which is selected first stays. So all validation data must be selected before any training data.
     """
 
-    def __init__(self, benchmark: Benchmark | None, deduplicates: bool) -> None:
+    def __init__(self, benchmark: Benchmark | None, deduplicates: bool, similarity: float | None) -> None:
         self._benchmark = benchmark
         self._deduplicates = deduplicates
+        self._similarity = similarity
         self._earlier: list[Selection] = []
 
     def for_validation(self, store: ExampleStore, numbers: Ints) -> Selection:
         selection = Selection(store, numbers)
-        if self._deduplicates:
-            _drop_duplicates(selection, self._earlier)
-            self._earlier.append(selection)
+        self._deduplicate(selection)
         return selection
 
     def for_training(self, store: ExampleStore, numbers: Ints, max_rows: int | None, seed: int) -> Selection:
         selection = Selection(store, numbers)
         if self._benchmark:
             _drop_contaminated(selection, self._benchmark)
-        if self._deduplicates:
-            _drop_duplicates(selection, self._earlier)
-            self._earlier.append(selection)
+        self._deduplicate(selection)
         if max_rows:
             _keep_some_rows(selection, max_rows, seed)
         return selection
+
+    def _deduplicate(self, selection: Selection) -> None:
+        if not self._deduplicates or not len(selection.numbers):
+            return
+        _drop_duplicate_rows(selection, self._earlier)
+        if self._similarity:
+            _drop_near_duplicates(selection, self._earlier, self._similarity)
+        # This comes last, so that a row gives up none of its examples for a copy in a row that is then dropped.
+        _drop_duplicate_examples(selection, self._earlier)
+        self._earlier.append(selection)
 
 
 def _drop_contaminated(selection: Selection, benchmark: Benchmark) -> None:
@@ -79,28 +87,42 @@ def _drop_contaminated(selection: Selection, benchmark: Benchmark) -> None:
     is_listed = is_contaminated & selection.opens_row
     places = selection.store.places(selection.numbers[is_listed])
     for place, phrase in zip(places, phrases[is_listed].tolist(), strict=True):
-        selection.matches.append(Match(place, Reason.CONTAMINATED.value, *benchmark.describe(phrase)))
+        benchmark_place, words = benchmark.describe(phrase)
+        selection.matches.append(Match(place, Reason.CONTAMINATED.value, benchmark_place, words))
+        selection.counts.numeric_matches += _is_mostly_numbers(words.split())
     selection.counts.drop(Reason.CONTAMINATED, len(places))
     selection.numbers = selection.numbers[~is_contaminated]
 
 
-def _drop_duplicates(selection: Selection, earlier: list[Selection]) -> None:
-    """Drop each example that equals an earlier one. A row counts as dropped once none of its examples is left.
+def _is_mostly_numbers(words: list[str]) -> bool:
+    return sum(word.isdigit() for word in words) > len(words) / 2
 
-    A row is counted at its first example. Where that one is dropped, the store's index marks the next instead.
-    """
+
+def _drop_duplicate_rows(selection: Selection, earlier: list[Selection]) -> None:
+    """Drop each row all of whose examples equal earlier ones."""
     selections = [*earlier, selection]
-    originals, is_kept = _find_originals(selections)
+    originals, is_original = _find_originals(selections)
     row_of_example = selection.opens_row.cumsum()
-    row_is_gone = ~np.isin(row_of_example, row_of_example[is_kept])
+    row_is_gone = ~np.isin(row_of_example, row_of_example[is_original])
 
     is_listed = row_is_gone & selection.opens_row
     places = selection.store.places(selection.numbers[is_listed])
     for place, original in zip(places, _places_at(originals[is_listed], selections), strict=True):
         selection.matches.append(Match(place, Reason.DUPLICATE.value, original, ""))
     selection.counts.drop(Reason.DUPLICATE, len(places))
-    selection.counts.examples_dropped += int((~is_kept & ~row_is_gone).sum())
+    selection.numbers = selection.numbers[~row_is_gone]
 
+
+def _drop_duplicate_examples(selection: Selection, earlier: list[Selection]) -> None:
+    """Drop each example that equals an earlier one, from rows that have others too.
+
+    A row is counted at its first example. Where that one is dropped, the store's index marks the next instead.
+    """
+    if selection.opens_row.all():
+        return
+    _, is_kept = _find_originals([*earlier, selection])
+    row_of_example = selection.opens_row.cumsum()
+    selection.counts.examples_dropped += int((~is_kept).sum())
     selection.numbers = selection.numbers[is_kept]
     selection.store.index["rows"][selection.numbers] = first_of_each_run(row_of_example[is_kept])
 
@@ -115,6 +137,35 @@ def _find_originals(selections: list[Selection]) -> tuple[Ints, Mask]:
     own_positions = np.arange(len(digests) - len(selections[-1].numbers), len(digests))
     originals = first_positions[digest_numbers[own_positions]]
     return originals, originals == own_positions
+
+
+def _drop_near_duplicates(selection: Selection, earlier: list[Selection], least_similarity: float) -> None:
+    """Drop all examples of each row that is similar enough to an earlier row that stays."""
+    selections = [*earlier, selection]
+    rows = [Rows(one.store, one.numbers[one.opens_row]) for one in selections]
+    found = find_near_duplicates(rows, least_similarity)
+
+    row_positions = np.flatnonzero(np.concatenate([one.opens_row for one in selections]))
+    originals = _places_at(row_positions[found.originals], selections)
+    places = _places_at(row_positions[found.rows], selections)
+    matches = [
+        Match(place, Reason.NEAR_DUPLICATE.value, original, "", round(similarity, 4))
+        for place, original, similarity in zip(places, originals, found.similarities, strict=True)
+    ]
+    _list_copies_with_what_stays(selection.matches, matches)
+    selection.matches += matches
+    selection.counts.drop(Reason.NEAR_DUPLICATE, len(matches))
+    rows_before = sum(len(one.numbers) for one in rows[:-1])
+    row_of_example = rows_before + selection.opens_row.cumsum() - 1
+    selection.numbers = selection.numbers[~np.isin(row_of_example, found.rows)]
+
+
+def _list_copies_with_what_stays(matches: list[Match], near_duplicates: list[Match]) -> None:
+    """An exact copy may be listed with a row that has now been dropped too. List it with that row's match instead."""
+    by_place = {match.place: match for match in near_duplicates}
+    for number, match in enumerate(matches):
+        if match.reason == Reason.DUPLICATE.value and match.matches in by_place:
+            matches[number] = match._replace(matches=by_place[match.matches].matches)
 
 
 def _places_at(positions: Ints, selections: list[Selection]) -> list[Place]:

@@ -16,12 +16,12 @@ from tuning.cache.store import ExampleStore
 from tuning.cache.writer import ChunkWriter
 from tuning.catalog.dataset import TRAIN, FoundDataset, Member
 from tuning.catalog.held_out_rows import held_out_chunks
+from tuning.catalog.losses import nothing_left
 from tuning.catalog.prepared import whole_member
 from tuning.catalog.selection import Selection, Selector
 from tuning.catalog.split import Holdout, empty_side
 from tuning.catalog.stream_tally import StreamTally
 from tuning.catalog.stream_windows import ReadWindow, StreamWindows
-from tuning.catalog.summaries import nothing_left
 from tuning.catalog.tally import Tally
 from tuning.errors import located
 from tuning.findings import Finding, announce

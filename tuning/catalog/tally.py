@@ -14,7 +14,7 @@ from tuning.findings import Announcer
 from tuning.spec.choices import Shape
 from tuning.spec.column_names import DOUBTFUL_ROLES
 from tuning.spec.dataset import DataSetConfig
-from tuning.transform.counts import Cause, Counts, Reason
+from tuning.transform.counts import Counts
 from tuning.transform.index import UNITS, Index
 from tuning.transform.recipe import Layout, Recipe
 from tuning.transform.shapes.rules import RoleFinder, ShapeRule
@@ -111,7 +111,7 @@ class Tally:
 
     def add_validation(self, selection: Selection) -> None:
         self._add_drops(selection)
-        self.duplicates_in_validation += selection.counts.dropped[Cause(Reason.DUPLICATE)]
+        self.duplicates_in_validation += selection.counts.dropped.total()
         self.validation = self.validation.plus(selection.index)
 
     def _add_drops(self, selection: Selection) -> None:

@@ -102,7 +102,7 @@ class DataFlags:
         for plugin in self.plugin or ():
             load_plugin(plugin)
         config = self._named_config()
-        return config.overridden(self._settings(), self._dataset_keys(config))
+        return config.overridden(self._settings(config), self._dataset_keys(config))
 
     def _named_config(self) -> DataConfig:
         """Return the config of a file, of a preset with a path, or of a bare path."""
@@ -128,13 +128,15 @@ class DataFlags:
             return value.replace("\\n", "\n")
         return value
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, config: DataConfig) -> dict[str, Any]:
         """Return the keys of `dataprocessor` that the flags override. Most flags have the name of their key."""
         settings = {}
         for key in ProcessorConfig.model_fields:
             value = self._value(key)
             if value is not None:
                 settings[key] = value
+        if self.deduplicate and config.dataprocessor.deduplicate:
+            del settings["deduplicate"]  # It is on already, and must not lose its `similarity`.
         if self.data_seed is not None:
             settings["seed"] = self.data_seed
         if "chat_template" in settings or "chat_template_path" in settings:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from tuning.cli.flags import DataFlags
 from tuning.cli.loading import model_to_use, open_for_reading, opened_without_model
-from tuning.errors import TuningError
+from tuning.errors import TuningError, counted
 from tuning.files import as_path
 from tuning.log import log
+from tuning.report.held_warnings import HeldWarnings
 from tuning.spec.config import DataConfig
 
 if TYPE_CHECKING:
@@ -35,25 +36,30 @@ def inspect_data(
     shows_examples = bool(html) or not as_json
     if step and not shows_examples:
         raise TuningError("--json holds no examples, so --step has no effect on it. Leave one out.")
-    with opened_without_model(flags.config(), model, tokenizer) as data:
-        report = data.report()
-    from tuning.report.examples import examples_of_step, first_examples
-    from tuning.report.page import write_page
-    from tuning.report.plan import with_steps
-    from tuning.report.terminal import print_report
+    with HeldWarnings() as held:
+        with opened_without_model(flags.config(), model, tokenizer) as data:
+            report = data.report()
+        from tuning.report.examples import examples_of_step, first_examples
+        from tuning.report.page import write_page
+        from tuning.report.plan import with_steps
+        from tuning.report.terminal import print_report
 
-    pipeline = data.pipeline
-    step_size = batch_size or _step_size(data.config)
-    if step:
-        shown = examples_of_step(pipeline, step, step_size)
-    else:
-        shown = first_examples(pipeline, examples if shows_examples else 0)
-    if html:
-        write_page(as_path(html), with_steps(report, step_size), shown)
-    if as_json:  # The JSON counts steps only for a batch size that was given.
-        print(json.dumps(with_steps(report, batch_size), indent=2))
-    else:
-        print_report(with_steps(report, step_size), shown)
+        step_size = batch_size or _step_size(data.config)
+        if step:
+            shown = examples_of_step(data.pipeline, step, step_size)
+        else:
+            shown = first_examples(data.pipeline, examples if shows_examples else 0)
+        to_read = with_steps(report, step_size) | {"warnings": report["warnings"] + held.missing_from(report)}
+        if html:
+            write_page(as_path(html), to_read, shown)
+        # This comes before the printing, which fails if the reader stops early, as `head` does.
+        held.forget_those_in(report if as_json else to_read)
+        if as_json:  # The JSON counts steps only for a batch size that was given.
+            print(json.dumps(with_steps(report, batch_size), indent=2))
+        else:
+            print_report(to_read, shown)
+    if as_json and report["warnings"]:  # The JSON may have gone to a file.
+        log.info(f"the report has {counted(len(report['warnings']), 'warning')}, under `warnings`")
 
 
 def _step_size(config: DataConfig) -> int:

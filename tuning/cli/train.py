@@ -1,5 +1,6 @@
 """`tuning train`: from TRL's flags to a trained and saved model."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from tuning.cli.preflight import check_accelerator, check_attention, check_launc
 from tuning.cli.run_file import write_run_file
 from tuning.cli.trl_flags import check_lora_flags, from_flags, make_trl_config
 from tuning.errors import TuningError, described, file_errors, located
+from tuning.log import log
 from tuning.processor import DataProcessor
 from tuning.spec.config import DataConfig
 from tuning.trainer.batches import check_resume
+from tuning.trainer.checkpoints import find_checkpoint
 from tuning.trainer.final_model import save_final_model, save_merged_model
 from tuning.trainer.preference import StatefulDPOTrainer, StatefulKTOTrainer, StatefulRewardTrainer
 from tuning.trainer.ranks import waiting_for_all_ranks
@@ -105,11 +108,28 @@ def _train(trainer: ResumableTrainer, checkpoint: Path | None) -> None:
     """Run the training, and turn the errors that come from the user's flags into TuningErrors."""
     try:
         trainer.train(checkpoint)
+    except KeyboardInterrupt:
+        _say_how_to_go_on(trainer)
+        raise
     except KeyError as error:
         if "metric_for_best_model" not in str(error):
             raise
         raise TuningError(str(error.args[0])) from error
     except (ValueError, ImportError, IndexError) as error:
-        if trainer.state.epoch:  # Once training is under way, the flags aren't at fault, and the traceback is needed.
+        if trainer.state.epoch:  # Once training is under way, the setup isn't at fault, and the traceback is needed.
             raise
-        raise TuningError(f"can't start training with these flags: {described(error)}") from error
+        raise TuningError(f"can't start training: {described(error)}") from error
+
+
+def _say_how_to_go_on(trainer: ResumableTrainer) -> None:
+    """Tell a user who has pressed Ctrl-C what is left of the run."""
+    try:
+        checkpoint = find_checkpoint(True, Path(trainer.args.output_dir))
+    except TuningError:
+        checkpoint = None
+    print(file=sys.stderr)  # The progress bar has left its line open.
+    message = f"interrupted after step {trainer.state.global_step:,}"
+    if checkpoint:
+        log.warning(f"{message}. To go on from {checkpoint.folder}, run the same command with --resume-from-checkpoint")
+    else:
+        log.warning(f"{message}, with no checkpoint to go on from")

@@ -90,7 +90,7 @@ def _describe_member(member: Member, share: float, settings: ProcessorConfig) ->
         digests=member.digests,
         split="",
         cuts=member.cuts,
-        is_deduplicated=settings.deduplicate,
+        is_deduplicated=bool(settings.deduplicate),
     )
     if member.store is not None:
         described.own_examples = xxhash.xxh3_64_hexdigest(member.store.index["digest"].astype("<u8").tobytes())

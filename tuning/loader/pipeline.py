@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from tuning import experimental
 from tuning.catalog.catalog import Catalog
 from tuning.catalog.dataset import TRAIN, VALIDATION, Dataset, Member
+from tuning.catalog.losses import nothing_left
 from tuning.catalog.split import Cuts
-from tuning.catalog.summaries import nothing_left
 from tuning.errors import TuningError, listed, located, unknown
 from tuning.loader.mixing import make_fingerprint, make_mix
 from tuning.loader.sequence import ExampleSequence

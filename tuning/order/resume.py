@@ -14,7 +14,7 @@ from tuning.order.position import DatasetPosition, Position
 
 _UPGRADE = "If you have upgraded tuning since, a corrected result may be the cause: see docs/upgrading.md. "
 _REMEDY = "Resume with the data and settings that it was saved with, or start the data over (--ignore-data-skip)."
-_RESTART = "set `on_changed_data: restart`, which starts a new pass"
+_RESTART = "set `on_changed_data: restart`, which starts the dataset again from its beginning"
 
 
 @dataclass(frozen=True)
@@ -117,13 +117,16 @@ class Resume:
 
         causes = "; ".join(change.describe() + _knock_on_cause(change, changes) for change in changes)
         if obstacles:
-            choices = f"To go on with the new data, {_RESTART}. `continue` can't be used: {'; '.join(obstacles)}."
+            choices = (
+                f"{_UPGRADE}To go on with the new data, {_RESTART}. `continue` can't be used: {'; '.join(obstacles)}."
+            )
         else:
             choices = (
-                "To go on with the new data, set `on_changed_data: continue`, which finishes the pass with the "
-                f"examples that it hasn't trained yet, or {_RESTART}."
+                "If you meant to change it, pass --on-changed-data continue, or set `on_changed_data: continue` under "
+                "`dataprocessor`: the dataset then goes on with the examples that it hasn't trained yet. "
+                f"{_UPGRADE}In either case, you can also {_RESTART}."
             )
-        raise TuningError(f"can't resume from this cursor: {causes}. {_UPGRADE}{choices}")
+        raise TuningError(f"can't resume from this cursor: {causes}. {choices}")
 
     def _apply(self, change: _Changed) -> None:
         """Move a changed dataset's position as the policy says."""
@@ -185,7 +188,10 @@ def _knock_on_cause(change: _Changed, changes: list[_Changed]) -> str:
     edited = [other.now.name for other in changes if not other.now.has_same_rows_as(other.then)]
     if edited:
         return f": `deduplicate` has carried the change in {listed(edited)} into it"
-    return ": `deduplicate` may have carried a change in held-out data, or an added dataset, into it"
+    return (
+        ": what `deduplicate` drops from it also depends on `similarity`, on held-out data, and on which datasets come "
+        "before it"
+    )
 
 
 def _refuse(changes: list[str], other_cause: str = "") -> None:

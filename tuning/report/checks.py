@@ -3,27 +3,31 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tuning.catalog.catalog import Catalog
 from tuning.catalog.checks import run_checks
 from tuning.catalog.dataset import Dataset
+from tuning.catalog.losses import loss_findings
 from tuning.catalog.repeats import check_passes
-from tuning.catalog.summaries import loss_findings
 from tuning.findings import Finding
 from tuning.spec.dataset import DataSetConfig
 
 # Two shares are far apart if one is both this many times as large as the other, and larger by this much.
 _FAR_FACTOR = 2
 _FAR_DIFFERENCE = 0.15
+# These are found once, when a dataset's files are, and leave no trace in its tally.
+_ABOUT_FILES = ("empty_file", "other_split_trained", "repeated_files")
 
 
-def find_warnings(dataset: Dataset, epoch: dict[str, Any], sampling_unit: str) -> list[Finding]:
+def find_warnings(dataset: Dataset, epoch: dict[str, Any], catalog: Catalog) -> list[Finding]:
     """All warnings about a dataset. `epoch` is its part in an epoch, as the report has it."""
     findings = [
+        *(one for one in catalog.announced if one.dataset == dataset.config.name and one.code in _ABOUT_FILES),
         *loss_findings(dataset.tally),
         *run_checks(dataset.tally),
         *check_passes(dataset.config, epoch["passes"]),
     ]
     if dataset.tally.task.is_sft:  # In the other tasks each example weighs the same, however long it is.
-        findings += _check_share_of_loss(dataset.config, epoch["shares"], sampling_unit)
+        findings += _check_share_of_loss(dataset.config, epoch["shares"], catalog.settings.sampling_unit)
     return [finding for finding in findings if finding.is_warning]
 
 

@@ -13,7 +13,7 @@ from tuning.loader.pipeline import Pipeline
 from tuning.loader.sequence import examples_of
 from tuning.order.mix import Draw
 from tuning.order.position import DatasetPosition
-from tuning.report.table import from_here
+from tuning.report.wording import from_here
 from tuning.transform.examples import CHOSEN, LABEL, MAIN, MARGIN, Example
 from tuning.transform.tokens.flat import Tokens
 

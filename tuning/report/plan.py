@@ -13,6 +13,7 @@ from tuning.errors import TuningError
 from tuning.loader.pipeline import Pipeline
 from tuning.report.checks import find_warnings
 from tuning.report.epoch import Epoch, first_epoch
+from tuning.report.lengths import PERCENTILES, describe_whole_lengths
 from tuning.report.preferences import check_preferences
 from tuning.report.stages import describe_stages
 from tuning.transform.index import UNITS
@@ -20,8 +21,9 @@ from tuning.transform.index import UNITS
 Report = dict[str, Any]
 
 LISTED_ROWS = 1000
-PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _BINS = 32
+# A tokenizer that knows no limit names a length above this.
+_NO_LIMIT = 10**9
 _SETTINGS = {"seed", "shuffle", "packing", "streaming", "sampling_unit"}
 
 
@@ -41,6 +43,7 @@ def make_report(pipeline: Pipeline) -> Report:
     for dataset in pipeline.datasets:
         name = dataset.config.name
         entry = entries[name] = _dataset_entry(dataset.tally)
+        entry["before_cut"] = describe_whole_lengths(dataset)
         size = sizes.get(name, dict.fromkeys(total, 0))
         entry["share_asked"] = weights.get(name, 0) / sum(weights.values()) if weights else None
         entry["epoch"] = {
@@ -49,18 +52,20 @@ def make_report(pipeline: Pipeline) -> Report:
             "passes": size["tokens"] / (entry["tokens"] or 1),
             "shares": {unit: size[unit] / (total[unit] or 1) for unit in UNITS},
         }
-        warnings += find_warnings(dataset, entry["epoch"], settings.sampling_unit)
+        warnings += find_warnings(dataset, entry["epoch"], pipeline.catalog)
     warnings += check_preferences(pipeline.sequence(TRAIN))
+    tokenizer_limit = pipeline.catalog.tokenizer.model_max_length
     task = {} if pipeline.catalog.task.is_sft else {"task": settings.task}
     return {
         **task,
         **settings.model_dump(include=_SETTINGS),
         "max_seq_length": pipeline.catalog.max_seq_length,
+        "tokenizer_limit": tokenizer_limit if tokenizer_limit < _NO_LIMIT else None,
         "stop_tokens": pipeline.stop_tokens,
         "epoch": {"estimated": epoch.is_estimate, **total, "pack_fill": _pack_fill(total, pack_length)},
         **_schedule(pipeline, epoch),
         "datasets": entries,
-        "warnings": [{"dataset": warning.dataset, "message": warning.text} for warning in warnings],
+        "warnings": [warning.as_json() for warning in warnings],
     }
 
 

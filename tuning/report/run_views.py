@@ -5,18 +5,16 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich.table import Table
-
+from tuning.report.console import LEGEND, highlighted, line_of, make_console, print_grid, print_wrapped
 from tuning.report.examples import Piece
+from tuning.report.grid import Cell, Column, Grid
 from tuning.report.page import write_html
 from tuning.report.run import Entry, entries_in
-from tuning.report.table import from_here
-from tuning.report.terminal import LEGEND, highlighted, line_of, make_console
+from tuning.report.wording import from_here
 
 Texts = dict[str, list[Piece]]
 
-_BARS = "\u2581\u2582\u2583\u2584\u2585\u2586\u2587\u2588"
-_MOST_BARS = 40
+_MOST_BARS = 25
 # In the terminal, the long texts of hard rows are cut to this many characters. Those of --step are shown whole.
 _SHOWN_CHARACTERS = 600
 _NO_TEXT = "Its text can't be shown: the row has changed, or its data or tokenizer isn't at hand."
@@ -37,8 +35,11 @@ def _sections(report: dict[str, Any]) -> list[Section]:
     for spike in report["spikes"]:
         title = f"Step {spike['step']:,} spiked to {_number(spike['loss'])}, from about {_number(spike['usual'])}"
         sections.append(Section(f"{title}. These rows added most", spike["rows"]))
-    if report["hardest"]:
-        sections.append(Section("The hardest rows", report["hardest"]))
+    shown = {(row["dataset"], row["digest"]) for section in sections for row in section.entries}
+    hardest = [row for row in report["hardest"] if (row["dataset"], row["digest"]) not in shown]
+    if hardest:
+        is_whole_list = len(hardest) == len(report["hardest"])
+        sections.append(Section("The hardest rows" if is_whole_list else "The hardest of the other rows", hardest))
     return sections
 
 
@@ -84,24 +85,31 @@ def print_run(report: dict[str, Any], texts: Texts) -> None:
                 console.print(line_of(_NO_TEXT, "dim"))
         console.print()
 
-    table = Table("dataset", "documents", "trained tokens", "first loss", "last loss", "over time", box=None)
+    print_grid(console, _comparison(report))
+    console.print()
+    print_wrapped(console, _summary(report), style="bold")
+
+
+def _comparison(report: dict[str, Any]) -> Grid:
+    """Return the table with a line for each dataset."""
+    headings = ["documents", "trained tokens", "first loss", "last loss"]
+    rows = []
     for name, dataset in report["datasets"].items():
         losses = [loss for _, loss in _finite_curve(dataset)]
         ends = [_number(losses[0] if losses else None), _number(losses[-1] if losses else None)]
-        cells = [name, f"{dataset['documents']:,}", f"{dataset['trained_tokens']:,}", *ends, _bars(losses)]
-        table.add_row(*map(line_of, cells))
-    console.print(table, soft_wrap=False)
-    console.print(line_of(_summary(report), "bold"))
+        texts = [name, f"{dataset['documents']:,}", f"{dataset['trained_tokens']:,}", *ends]
+        rows.append([*map(Cell, texts), Cell(heights=_heights(losses))])
+    return Grid([Column("dataset", "text"), *map(Column, headings), Column("over time", "picture")], rows)
 
 
-def _bars(losses: list[float]) -> str:
-    """Draw a curve as a row of bars. Each shows the highest loss in its stretch."""
+def _heights(losses: list[float]) -> list[float]:
+    """Draw a curve as a row of bars. Each shows the highest loss in its stretch, and even the lowest can be seen."""
     if not losses:
-        return ""
+        return []
     width = math.ceil(len(losses) / _MOST_BARS)
     peaks = [max(losses[start : start + width]) for start in range(0, len(losses), width)]
     low, spread = min(peaks), (max(peaks) - min(peaks)) or 1
-    return "".join(_BARS[round((peak - low) / spread * (len(_BARS) - 1))] for peak in peaks)
+    return [0.1 + 0.9 * (peak - low) / spread for peak in peaks]
 
 
 def run_as_json(report: dict[str, Any], texts: Texts) -> str:
@@ -139,6 +147,7 @@ def write_run_page(path: Path, report: dict[str, Any], texts: Texts) -> None:
         "run.html",
         report=report,
         summary=_summary(report),
+        comparison=_comparison(report),
         plots=plots,
         sections=_sections(report),
         caption=_caption,

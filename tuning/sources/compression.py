@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from tuning.errors import TuningError, file_errors
-from tuning.files import open_binary
+from tuning.sources.binary import open_binary
 
 _Decompressor = Callable[[Any], Any]
 

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from tuning.errors import TuningError, file_errors
-from tuning.files import as_path, is_remote, open_binary, size_of
+from tuning.files import as_path, is_remote, size_of
 from tuning.findings import Announcer, Finding, announce
+from tuning.sources.binary import open_binary
 from tuning.sources.chunk import Chunk, EmptyFile
 from tuning.sources.folders import visible_files
 from tuning.sources.formats import LibraryFile, Sniffer, named_format

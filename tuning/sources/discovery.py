@@ -52,7 +52,8 @@ def _warn_of_other_splits(dataset: DataSetConfig, files: list[Path]) -> None:
     if others:
         file, split = next(iter(others.items()))
         message = f"its paths match {file}, named as a {split} split, which is trained with the others"
-        announce(Finding("other_split_trained", dataset.name, message, subject=str(file)))
+        remedy = "If that isn't meant, narrow `data_paths`, or move the file to `validation_paths`"
+        announce(Finding("other_split_trained", dataset.name, message, remedy, subject=str(file)))
 
 
 def _without_shared_folders(files: list[Path]) -> list[Path]:

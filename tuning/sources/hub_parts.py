@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from tuning.errors import file_errors
-from tuning.files import fetched_ahead
+from tuning.sources.binary import fetched_ahead
 from tuning.sources.chunk import Chunk, chunk_bytes
 from tuning.sources.parts import Part, Span, runs_of
 

@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tuning.errors import TuningError, described
-from tuning.files import is_on_hub, open_binary, size_of
+from tuning.files import is_on_hub, size_of
 from tuning.limits import ROW_BYTES, row_too_large
 from tuning.sources.arrow_tables import ROWS_PER_READ, table_chunks
+from tuning.sources.binary import open_binary
 from tuning.sources.chunk import Chunk, EmptyFile, chunk_bytes, grouped, rows_per_chunk
 from tuning.sources.parts import Part, Span
 

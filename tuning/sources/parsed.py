@@ -13,8 +13,8 @@ from typing import BinaryIO, NamedTuple, Protocol
 import xxhash
 
 from tuning.errors import file_errors
-from tuning.files import open_binary
 from tuning.limits import ROW_BYTES
+from tuning.sources.binary import open_binary
 from tuning.sources.chunk import BadRow, Chunk, Row, chunk_bytes, chunk_starts, grouped
 from tuning.sources.compression import compression_ratio
 from tuning.sources.encoding import Encoding

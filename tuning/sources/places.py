@@ -8,7 +8,8 @@ from operator import attrgetter
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from tuning.errors import file_errors
-from tuning.files import as_path, open_binary
+from tuning.files import as_path
+from tuning.sources.binary import open_binary
 
 # A file's lines are counted in steps of this many bytes, and the count after each step is remembered.
 _STRIDE = 1 << 20

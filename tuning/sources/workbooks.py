@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from tuning.errors import TuningError, described, file_errors, listed, unknown
-from tuning.files import open_binary
 from tuning.findings import Announcer, Finding
 from tuning.limits import ROW_BYTES, row_too_large
+from tuning.sources.binary import open_binary
 from tuning.sources.chunk import Chunk, EmptyFile, chunk_bytes
 from tuning.sources.headers import SAMPLE_ROWS, Cells, Header, KnownColumns, count_filled, find_header
 from tuning.sources.places import Place

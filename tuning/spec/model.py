@@ -49,7 +49,7 @@ class Model(BaseModel):
             if key not in cls.model_fields:
                 raise mistake(cls._explain_unknown_key(key), str(key))
             # pydantic would take `true` for the number 1.
-            if isinstance(value, bool) and cls.model_fields[key].annotation is not bool:
+            if isinstance(value, bool) and not _takes_switch(cls.model_fields[key].annotation):
                 raise mistake(f"this is no switch; found {str(value).lower()}.", key)
         return {key: value for key, value in given.items() if value is not None}
 
@@ -73,6 +73,11 @@ def text_keys() -> set[str]:
             if _takes_text(field.annotation):
                 keys.add(name)
     return keys
+
+
+def _takes_switch(annotation: Any) -> bool:
+    """Tell whether a type is `bool`, or a union with `bool` in it."""
+    return annotation is bool or bool in get_args(annotation)
 
 
 def _takes_text(annotation: Any) -> bool:

@@ -1,9 +1,10 @@
 """The `dataprocessor` block."""
 
 import datetime
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from tuning.files import as_path, is_url
 from tuning.spec.choices import BadRowPolicy, ChangedDataPolicy, LongRowPolicy, TaskName
@@ -17,6 +18,25 @@ class Decontaminate(Model):
     """The benchmarks' files."""
     ngram: int = Field(13, ge=3, le=1000)
     """How many words in a row a training row must share with them to be dropped."""
+    columns: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(one_or_many)] = []
+    """The columns of those files to look for. By default all."""
+
+
+class Deduplicate(Model):
+    home = "under `deduplicate`"
+
+    similarity: float = Field(ge=0.1, le=1)
+    """Also drop a row whose text has at least this Jaccard similarity with one that stays, over runs of five words."""
+
+
+def _switch_or_keys(value: object) -> object:
+    """Validate `deduplicate` as the one or the other, so that a mistake gets one message and not two."""
+    if isinstance(value, Mapping | Deduplicate):
+        return Deduplicate.model_validate(value)
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise mistake(f"expected true, false or {{similarity: 0.8}}; found {value!r:.60}.") from None
 
 
 class Stage(Model):
@@ -59,8 +79,8 @@ class ProcessorConfig(Model):
     """Whether a row that can't be used stops the run, or is counted and listed in an export's `rejects.jsonl`."""
     on_long_row: LongRowPolicy | None = None
     """What becomes of an example above `max_seq_length`. By default SFT splits or truncates it; others drop it."""
-    deduplicate: bool = False
-    """Drop examples with the ids and labels of an earlier one, or of one that is held out."""
+    deduplicate: Annotated[bool | Deduplicate, BeforeValidator(_switch_or_keys)] = False
+    """Drop examples that equal an earlier one, or one that is held out. With a `similarity`, similar rows go too."""
     decontaminate: Decontaminate | None = None
     """Drop training rows that share a run of words with a benchmark."""
     chat_template: str | None = Field(None, min_length=1)
@@ -114,6 +134,11 @@ class ProcessorConfig(Model):
         if folder and is_url(folder):
             raise mistake("the cache is memory-mapped, so it must be a folder: a local or a mounted one.")
         return folder
+
+    @property
+    def similarity(self) -> float | None:
+        """The similarity at which `deduplicate` drops a row, if it has one."""
+        return self.deduplicate.similarity if isinstance(self.deduplicate, Deduplicate) else None
 
     def read_chat_template(self) -> str | None:
         """Return the config's chat template, from its file if it is in one. None leaves the tokenizer's in use."""

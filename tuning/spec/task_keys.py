@@ -47,5 +47,7 @@ def _check_shared_keys(holder: ProcessorConfig | DataSetConfig, task: str, keys:
     if task == "prompts" and holder.on_long_row not in (None, "drop", "error"):
         raise mistake("a prompt is handed out whole. Choose drop or error.", *keys, "on_long_row")
     if holder.on_long_row in ("split", "whole_turns"):
-        message = f"the task {task} judges an answer as one, and can't divide it. Choose drop, truncate or error."
+        message = (
+            f"the task {task} scores each answer as a whole, so it can't be split. Choose drop, truncate or error."
+        )
         raise mistake(message, *keys, "on_long_row")

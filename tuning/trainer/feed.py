@@ -89,7 +89,8 @@ class CursorFeed:
         self.loader.resume(saved, checkpoint / RECORDS_FILE)
 
     def describe_position(self) -> str:
-        return f"{self.loader.position.drawn:,} examples"
+        unit = "packs" if self.loader.sequence.fingerprint.settings["packing"] else "examples"
+        return f"{self.loader.position.drawn:,} {unit}"
 
     def metrics(self) -> dict[str, float]:
         tokens: dict[str, float] = {}

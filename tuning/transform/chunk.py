@@ -20,13 +20,16 @@ from tuning.transform.examples import Examples
 from tuning.transform.handlers.running import Family, run_steps
 from tuning.transform.images.loading import with_images_loaded
 from tuning.transform.index import Index, build_index
+from tuning.transform.own_text import RowTexts
 from tuning.transform.recipe import Layout, Recipe
 from tuning.transform.rows import BadRows, PlacedRow
 from tuning.transform.shapes.detection import column_names, settle_layout
 from tuning.transform.shapes.ignored import note_ignored_columns
 from tuning.transform.shapes.rules import RoleFinder, ShapedExample
 from tuning.transform.shapes.writing import RowWriter
+from tuning.transform.sketches import Sketches, sketch_rows
 from tuning.transform.tasks import TASKS
+from tuning.transform.tokens.forecast import measure
 from tuning.transform.tokens.length import fit, truncate
 from tuning.transform.tokens.tokenizing import tokenize_examples
 from tuning.transform.tokens.turns import whole_turn_limits
@@ -55,6 +58,8 @@ class TransformedChunk:
     rejects: list[tuple[int, str]]
     """The position of each skipped bad row within the chunk, and what is wrong with it."""
     image_files: list[ImageUse]
+    sketches: Sketches | None = None
+    """A sketch for each example, if the recipe keeps them."""
 
 
 def transform_chunk(chunk: Chunk, recipe: Recipe) -> TransformedChunk:
@@ -99,7 +104,14 @@ class _Transform:
         self._count_lost_rows(rows, shaped, whole, fitted, kept, finder)
         kept_rows = set(kept.rows.tolist())
         kept_families = [family for family in families if family[0].number in kept_rows]
-        return self._result(kept, layout, find_matches(kept_families, self.raw_rows, finder, self.recipe))
+        result = self._result(kept, layout, find_matches(kept_families, self.raw_rows, finder, self.recipe))
+        if self.recipe.keeps_sketches:
+            texts = []
+            for family in kept_families:
+                number = family[0].number
+                texts.append(RowTexts.of(self.raw_rows[number], family, shaped[number], finder, self.recipe))
+            return replace(result, sketches=sketch_rows(texts, kept))
+        return result
 
     def _read(self, chunk: Chunk) -> Iterator[PlacedRow]:
         for number, (place, cells) in enumerate(chunk.rows()):
@@ -159,17 +171,15 @@ class _Transform:
         return texts
 
     def _fit(self, examples: Examples, shaped: dict[int, list[ShapedExample]], finder: RoleFinder) -> Examples:
-        """Apply `on_long_row`. An example that is too long to use is left in, with no tokens."""
+        """Measure the examples, and apply `on_long_row`. One that is too long to use is left in, with no tokens."""
         limit, lengths = self.recipe.max_seq_length, examples.longest()
+        policy = self.task.policy_in_use(self.recipe, finder.rule.shape)
+        as_shaped = [example for of_row in shaped.values() for example in of_row]
+        self.counts.whole_lengths += measure(examples, as_shaped, self.task.keeps(examples), policy, limit)
         too_long = np.flatnonzero(lengths > limit)
         if not len(too_long):
             return examples
-        shape, policy = finder.rule.shape, self.recipe.on_long_row
-        has_no_turns = shape == "text" and not self.recipe.masks_by_response_template(shape)
-        if policy is None or (policy == "whole_turns" and has_no_turns):
-            policy = self.task.long_row_policy(shape)
         if policy == "whole_turns":
-            as_shaped = [example for of_row in shaped.values() for example in of_row]
             return truncate(examples, whole_turn_limits(examples, as_shaped, limit, self.recipe.encoder), self.counts)
         if policy == "error":
             place = self.raw_rows[examples.rows[too_long[0]]].place

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from tuning.transform.cells import find_column
+from tuning.transform.own_text import own_cells
 from tuning.transform.recipe import Recipe
 from tuning.transform.rows import PlacedRow
-from tuning.transform.shapes.pretokenized import read_ints
 from tuning.transform.shapes.recognising import holds_messages
 from tuning.transform.shapes.rules import RoleFinder
 from tuning.transform.values import is_text, parsed, read_list
@@ -21,22 +20,13 @@ def find_matches(
     owners: list[int] = []
     for family in families:
         number = family[0].number
-        for text in _own_texts(raw_rows[number], family, finder, recipe):
+        for text in texts_in(own_cells(raw_rows[number], family, finder, recipe)):
             texts.append(text)
             owners.append(number)
     matches: dict[int, int] = {}
     for text_number, phrase in recipe.benchmark.find(texts).items():
         matches.setdefault(owners[text_number], phrase)
     return matches
-
-
-def _own_texts(raw: PlacedRow, family: list[PlacedRow], finder: RoleFinder, recipe: Recipe) -> Iterator[str]:
-    """The texts of the row as it was read, so without anything that a template or a system prompt adds."""
-    if finder.rule.shape == "pretokenized" and find_column(raw.cells, "input_ids"):
-        return (recipe.encoder.words(read_ints(row, "input_ids")) for row in family)
-    if all(step.traits.only_drops for step in recipe.steps):
-        return texts_in([raw.cells.get(name) for name in finder.roles_of(raw.cells).values()])
-    return texts_in(raw.cells)  # A handler may have read any column.
 
 
 def texts_in(value: object) -> Iterator[str]:

@@ -5,13 +5,19 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import NamedTuple, Self
 
+from tuning.transform.whole_lengths import WholeLengths
+
 
 class Reason(Enum):
     """Why a row was dropped. Each has its key in the report, and what to tell a user who loses many rows to it."""
 
-    BAD = "as bad", "An export lists the bad ones in rejects.jsonl"
-    CONTAMINATED = "as contaminated", "See in `tuning inspect` what they match. If it is boilerplate, raise `ngram`"
-    DUPLICATE = "as duplicate", "See in `tuning inspect` what they repeat"
+    BAD = "as bad", "To see why each was skipped, export the data and read rejects.jsonl"
+    CONTAMINATED = "as contaminated", "Check what they match. If it is boilerplate, raise `ngram`"
+    DUPLICATE = "as duplicate", "Check what they repeat. If the copies are meant, turn `deduplicate` off"
+    NEAR_DUPLICATE = (
+        "as near-duplicate",
+        "Check what they resemble. If it is only shared boilerplate, raise `similarity`",
+    )
     FILTERED = "by the filter", ""
     BY_HANDLER = "by the handler", "Check that the handler is meant to drop so many"
     TOO_LONG = "as too long", "Raise max_seq_length, or choose another `on_long_row`"
@@ -52,6 +58,7 @@ class Cause(NamedTuple):
 
 REPORTED = {"is_reported": True}
 """The metadata of a count that each dataset's entry in the report shows, under the field's name."""
+_SUMMED = (int, Counter, WholeLengths)
 
 
 @dataclass
@@ -72,10 +79,14 @@ class Counts:
     """The examples, or pieces of them, that were dropped from rows that stayed."""
     trained_tokens_lost: int = field(default=0, metadata=REPORTED)
     """The trained tokens that didn't fit the length limit."""
+    whole_lengths: WholeLengths = field(default_factory=WholeLengths)
+    """The lengths before any cut, and what other limits would lose."""
     typed_controls: int = 0
     """The messages that have a control token, such as `<|im_end|>`, typed in their text."""
     chats: int = 0
     """The rows that were read as conversations."""
+    multi_turn_chats: int = 0
+    """The conversations that have several replies."""
     chats_without_tools: int = 0
     """The conversations that call a tool of which the model is told nothing."""
     reordered_replies: int = 0
@@ -88,6 +99,8 @@ class Counts:
     """The pairs whose conversations first differ in a message that is no reply."""
     examples_split: int = 0
     """The examples that were cut into several."""
+    numeric_matches: int = 0
+    """The rows that were dropped for a benchmark's phrase that is mostly numbers."""
     texts_declined: int = 0
     """The texts that the fast engine couldn't take, and that went to the user's tokenizer."""
 
@@ -125,7 +138,7 @@ class Counts:
         """Add the counts of other rows to these."""
         self.add_names(other)
         for name, value in vars(other).items():
-            if isinstance(value, int | Counter):
+            if isinstance(value, _SUMMED):
                 setattr(self, name, getattr(self, name) + value)
 
     def add_names(self, other: "Counts") -> None:
@@ -133,7 +146,7 @@ class Counts:
         for name, value in vars(other).items():
             if isinstance(value, str):
                 setattr(self, name, getattr(self, name) or value)
-            elif not isinstance(value, int | Counter):
+            elif not isinstance(value, _SUMMED):
                 getattr(self, name).update(value)
 
     def reported(self) -> dict[str, int]:

@@ -51,6 +51,8 @@ class Document:
     """The ranges of characters that stand for those images. They are never trained."""
     made_of: Conversation | PromptAndCompletion | str | None = None
     """The chat, the two texts or the one text that a row gave. With None, only its tokens can stand for it."""
+    conversation: Conversation | None = None
+    """The chat that was rendered, with or without a template, if the text is one."""
 
     def check_characters(self) -> None:
         """Refuse a text that no tokenizer can take. JSON can spell half of a character, and Python keeps it."""

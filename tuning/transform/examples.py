@@ -65,6 +65,14 @@ class Origin(NamedTuple):
         return self.chunk_places[self.row]
 
 
+class CutOff(NamedTuple):
+    """The end of a sequence, which a handler that tokenizes has cut off. It is kept only to be measured."""
+
+    tokens: Tokens
+    handler_limit: int
+    """The handler's own length limit, or 0 if it cut only for the sake of `max_seq_length`."""
+
+
 @dataclass(slots=True)
 class Example(Generic[Content]):
     """One example. A shape gives its sequences as documents, and the cache gives them back as tokens."""
@@ -76,6 +84,7 @@ class Example(Generic[Content]):
     """The cache fills this in when the example is read back. A pack or a filler has none."""
     whole_row: str | None = None
     """If the recipe keeps rows: the row as JSON, on the first of its examples."""
+    cut_off: CutOff | None = None
 
 
 def join_examples(examples: Sequence[Example[Tokens]]) -> Example[Tokens]:

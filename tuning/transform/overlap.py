@@ -10,17 +10,16 @@ Comparing every phrase at every word would take far too long, so the search has 
 3. Only where one is found is the phrase compared in full.
 """
 
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from tuning.arrays import Ints, Mask
+from tuning.transform.words import SPACE, only_words
 
 # A benchmark's text of fewer words, such as "None of the above", could stand in any row.
 FEWEST_WORDS = 6
@@ -28,42 +27,8 @@ FEWEST_WORDS = 6
 _ANCHOR_BYTES = (8, 16, 32)
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _SIEVE_BITS = 22
-_SPACE = ord(" ")
 # This one-byte word follows each text. No text can hold it, so no phrase reaches from one text into the next.
 _END_OF_TEXT = 1
-_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
-# These scripts have no spaces, so each character is a word.
-_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
-# Turkish has an i with no dot and an I with one, which a change of case doesn't bring back.
-_PLAIN_I = {"\u0131": "i", "\u0307": ""}
-
-
-def _folded_byte(byte: int) -> int:
-    """An ASCII letter or digit in lower case, and a space for any other ASCII. Other bytes stay."""
-    if byte > 127:
-        return byte
-    return ord(chr(byte).lower()) if chr(byte).isalnum() else _SPACE
-
-
-_FOLDED_BYTES = bytes(map(_folded_byte, range(256)))
-
-
-@cache
-def _folded_character(character: str) -> str:
-    """What stands for a character beyond ASCII. A vowel sign belongs to its word, and a variation selector doesn't."""
-    if unicodedata.category(character)[0] not in "LNM" or "\ufe00" <= character <= "\ufe0f":
-        return " "
-    if _UNSPACED.match(character):
-        return f" {character} "
-    return _PLAIN_I.get(character, character)
-
-
-def _folded(text: str) -> bytes:
-    """The words of a text in lower case, with only spaces between them."""
-    if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).casefold()
-        text = _BEYOND_ASCII.sub(lambda run: "".join(map(_folded_character, run[0])), text)
-    return text.encode().translate(_FOLDED_BYTES)
 
 
 @dataclass(frozen=True)
@@ -79,9 +44,9 @@ class _Words:
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "_Words":
-        ending = bytes([_SPACE, _END_OF_TEXT, _SPACE])
-        spaced = np.frombuffer(b" " + b"".join(_folded(text) + ending for text in texts), np.uint8)
-        is_letter = spaced != _SPACE
+        ending = bytes([SPACE, _END_OF_TEXT, SPACE])
+        spaced = np.frombuffer(b" " + b"".join(only_words(text) + ending for text in texts), np.uint8)
+        is_letter = spaced != SPACE
         letters = spaced[is_letter]
         follows_a_space = ~is_letter[:-1][is_letter[1:]]
         starts = np.flatnonzero(follows_a_space)

@@ -61,6 +61,8 @@ class Recipe:
 
     keeps_rows: bool = False
     """Whether each example comes with its whole row, as `rows()` hands it out."""
+    keeps_sketches: bool = False
+    """Whether each row comes with a sketch of its text, by which `deduplicate` finds similar rows."""
     benchmark: PhraseIndex | None = None
     """The phrases that `decontaminate` looks for."""
     layout: Layout | None = None

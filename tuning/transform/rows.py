@@ -10,6 +10,7 @@ from tuning.sources.places import Place
 from tuning.spec.choices import BadRowPolicy
 from tuning.transform.cells import cell, text_cell
 from tuning.transform.counts import Reason
+from tuning.transform.examples import CutOff
 
 
 class ReplyMask(NamedTuple):
@@ -38,6 +39,8 @@ class PlacedRow:
     reply_mask: ReplyMask | None = None
     lost_replies: bool = False
     """Whether a handler that tokenizes has cut off all that the row would have trained."""
+    cut_off: CutOff | None = None
+    """The tokens that such a handler has cut off, if any."""
     dropped_for: Reason | None = None
     """Why the row's shape gave no example, if there is more to say than that it has nothing to train."""
     roles: dict[str, str] = field(default_factory=dict)

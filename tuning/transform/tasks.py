@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tuning.arrays import Mask
 from tuning.spec.choices import LongRowPolicy, Shape
 from tuning.transform.examples import LABEL, MAIN, MARGIN, PROMPT_ROW, SIDES, Examples, columns_of
+from tuning.transform.recipe import Recipe
 from tuning.transform.shapes import task_rules, writing
 from tuning.transform.shapes.rules import SFT_RULES, ShapeRule
 
@@ -42,6 +43,13 @@ class Task:
     def gives_prompts(self) -> bool:
         """Whether an example has no answer, and is handed out as a prompt with its row's other columns."""
         return PROMPT_ROW in self.values
+
+    def policy_in_use(self, recipe: Recipe, shape: Shape) -> LongRowPolicy:
+        """What becomes of a dataset's long examples: what its `on_long_row` says, if that suits its shape."""
+        has_no_turns = shape == "text" and not recipe.masks_by_response_template(shape)
+        if recipe.on_long_row is None or (recipe.on_long_row == "whole_turns" and has_no_turns):
+            return self.long_row_policy(shape)
+        return recipe.on_long_row
 
     def columns(self, *, packed: bool) -> list[str]:
         """The columns that an example is handed out with, apart from those for images."""

@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support import chat, trained, write, write_jsonl
 from tuning import DataConfig, DataProcessor, TuningError, handler
+from tuning.transform.handlers import imports
 
 EOS = "<|im_end|>"
 ROW = {"Tweet text": "Late again", "label": "complaint", "id": "007"}
@@ -115,7 +118,7 @@ def test_tokenize_adds_no_eos_and_counts_what_it_cuts(examples, smol, caplog):
             [{"a": "one two three"}], data_handlers=[step("tokenize", text_column_name="a", **arguments)]
         )
         assert example["labels"] == expected
-    assert caplog.text.count("1 examples truncated, losing 1 tokens") == 1
+    assert caplog.text.count("50% of the trained tokens don't fit in 2 tokens: 1 example was cut") == 1
 
 
 @pytest.mark.parametrize(("eos", "end", "kind"), [(True, EOS, "field"), (False, "", "column")])
@@ -268,3 +271,11 @@ def test_the_markers_mask_outlives_later_handlers(examples, smol, later):
 def test_an_idle_option_is_refused_after_handlers_that_cant_have_read_it(examples, keys):
     with pytest.raises(TuningError, match="has no effect on the shape text"):
         examples([{"a": "b"}], data_handlers=[step("rename_columns", column_mapping={"a": "text"})], **keys)
+
+
+def test_packages_count_as_installed_in_an_environment_that_is_reached_through_a_link(monkeypatch):
+    package = Path(write("real/package.py", "")).resolve()
+    Path("link").symlink_to("real")
+    monkeypatch.setattr(imports, "_INSTALL_FOLDERS", [str(Path("link").absolute())])
+    assert imports.is_installed(package)
+    assert not imports.is_installed(Path(write("own.py", "")).resolve())

@@ -190,7 +190,7 @@ def test_rows_that_dont_suit_the_task_are_refused(data, task, row, message):
     ("task", "keys", "settings", "message"),
     [
         ("dpo", {}, {"packing": True}, "can't be packed"),
-        ("kto", {"on_long_row": "split"}, {}, "can't divide it"),
+        ("kto", {"on_long_row": "split"}, {}, "so it can't be split"),
         ("dpo", {"train_on": "all"}, {}, "never scores a prompt"),
         ("prompts", {}, {"on_long_row": "truncate"}, "handed out whole"),
         ("sft", {"columns": {"chosen": "a"}}, {}, "has no use for `chosen`"),

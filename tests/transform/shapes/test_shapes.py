@@ -112,8 +112,12 @@ LONG_ROWS = [{"prompt": " a" * size, "completion": " b" * rest} for size, rest i
 @pytest.mark.parametrize(
     ("policy", "runs", "warning"),
     [
-        (None, [" b" * 6], "1 of 3 rows dropped as too long; 1 examples truncated, losing 4 tokens; 6 of 14 trained"),
-        ("drop", [], "2 of 3 rows dropped as too long; 12 of 14 trained tokens lost, with max_seq_length 8. Raise"),
+        (
+            None,
+            [" b" * 6],
+            "43% of the trained tokens don't fit in 8 tokens: 1 example was cut, and 1 of 3 rows",
+        ),
+        ("drop", [], "86% of the trained tokens don't fit in 8 tokens: 2 of 3 rows dropped as too long. Raise"),
         ("split", [" b" * 6, " b" * 3 + EOS, " b" + EOS], "1 examples or pieces dropped from rows that were kept"),
     ],
 )
@@ -136,7 +140,7 @@ def test_a_datasets_own_policy_wins_and_may_be_an_error(examples):
 def test_losing_over_one_percent_of_rows_or_trained_tokens_is_a_warning(examples, caplog, lost, count, level):
     rows = [{"text": lost or EOS}] + [{"text": " a a a"}] * (count - 1)  # An EOS alone trains nothing.
     examples(rows, settings={"max_seq_length": 8}, on_long_row="truncate")
-    [record] = [record for record in caplog.records if "dropped" in record.message or "lost" in record.message]
+    [record] = [record for record in caplog.records if "dropped" in record.message or "don't fit" in record.message]
     assert record.levelname == level
     assert any(remedy in record.message for remedy in ("Raise", "Look for")) == (level == "WARNING")
 

@@ -24,7 +24,7 @@ class _Import(NamedTuple):
 
 def is_installed(file: Path) -> bool:
     """Return whether a file belongs to the standard library or to an installed package."""
-    return any(file.is_relative_to(folder) for folder in _INSTALL_FOLDERS)
+    return any(file.resolve().is_relative_to(Path(folder).resolve()) for folder in _INSTALL_FOLDERS)
 
 
 def with_imports(file: Path, module: str) -> Iterator[Path]:

@@ -12,10 +12,10 @@ import numpy as np
 from tuning.arrays import Ints
 from tuning.transform.counts import Counts
 from tuning.transform.document import Document
-from tuning.transform.examples import IMAGES, MAIN, PROCESSOR_TEXT, Example
+from tuning.transform.examples import IMAGES, MAIN, PROCESSOR_TEXT, CutOff, Example
 from tuning.transform.recipe import Recipe
 from tuning.transform.rows import PlacedRow, ReplyMask
-from tuning.transform.tokens.flat import UNTRAINED
+from tuning.transform.tokens.flat import UNTRAINED, Tokens
 from tuning.transform.tokens.length import truncate
 from tuning.transform.tokens.tokenizing import tokenize_examples
 from tuning.transform.tokens.turns import whole_turn_limits
@@ -48,6 +48,9 @@ def tokenize_waiting_rows(rows: list[PlacedRow], recipe: Recipe, counts: Counts)
         tokens, images = examples.sequences[MAIN][number], examples.images[number]
         row.cells["input_ids"] = tokens.ids.tolist()
         row.cells["labels"] = tokens.labels.tolist()
+        uncut, end = whole.sequences[MAIN][number], len(tokens.ids)
+        if end < len(uncut.ids):
+            row.cut_off = CutOff(Tokens.single(uncut.ids[end:], uncut.labels[end:]), waiting[number].max_length or 0)
         if images:
             row.cells |= {IMAGES: images.files, PROCESSOR_TEXT: images.text}
         if waiting[number].keeps_mask:

@@ -132,7 +132,7 @@ def render(conversation: Conversation, recipe: Recipe, counts: Counts) -> list[D
     for document in documents:
         # At inference a processor adds a BOS to a rendered chat, and a tokenizer doesn't.
         document.add_bos = encoder.expander is not None
-        document.made_of = conversation
+        document.made_of = document.conversation = conversation
         counts.unread.update(document.unread)
     count_oddities(conversation, recipe, counts)
     return documents
@@ -163,7 +163,9 @@ def render_without_template(conversation: Conversation, recipe: Recipe, counts: 
         if message["role"] == "assistant":
             turn_ends.append((start, len(text)))
     trained_spans = None if recipe.train_on == "all" else spans
-    document = Document(text, trained_spans, turn_ends=turn_ends, image_sources=conversation.images)
+    document = Document(
+        text, trained_spans, turn_ends=turn_ends, image_sources=conversation.images, conversation=conversation
+    )
     if spans and spans[-1][1] == len(text) and (trained_spans is None or len(spans) == 1):
         start, _ = spans[-1]
         document.made_of = PromptAndCompletion(text[:start], text[start:].removesuffix(eos) or eos)

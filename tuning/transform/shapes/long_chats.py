@@ -2,19 +2,44 @@
 
 Where a template hides earlier reasoning, each reply gets a document with all that comes before it, so the cost grows as
 the square of the turns. But once the turns before a reply are longer than the limit, no cut can keep any of that reply.
-So its document is not rendered, and its lost tokens are counted from its own exchange alone.
+So its document is not rendered, and its lost tokens are counted from its own exchange alone. Its length is
+estimated from that exchange and the texts before it.
 """
 
 import itertools
+from typing import NamedTuple
 
+import numpy as np
+
+from tuning.arrays import offsets_of
 from tuning.transform.chat.conversation import REASONING_KEYS, Conversation, Message
 from tuning.transform.chat.masking import Masker
 from tuning.transform.counts import Counts
 from tuning.transform.document import Document
 from tuning.transform.recipe import Recipe
+from tuning.transform.tokens.forecast import estimate_from_endings
 
 # A chat with fewer messages than this costs little, however long it is.
 _MANY_MESSAGES = 16
+# For estimates: the tokens that the usual templates write around a message, and the characters in a token of a call.
+_MARKUP_TOKENS = 5
+_CHARACTERS_PER_TOKEN = 4
+
+
+class _Exchange(NamedTuple):
+    """A user's turn and what follows it, up to the next."""
+
+    indices: range
+    tokens_before: int
+    """An estimate of the tokens that the earlier messages take up."""
+
+
+class _Skipped(NamedTuple):
+    """A reply that isn't rendered with all that comes before it."""
+
+    document: Document
+    """The reply after only its own request."""
+    tokens_before: int
 
 
 def mask_within_reach(conversation: Conversation, masker: Masker, recipe: Recipe, counts: Counts) -> list[Document]:
@@ -22,15 +47,19 @@ def mask_within_reach(conversation: Conversation, masker: Masker, recipe: Recipe
     reachable, skipped = _without_replies_beyond_limit(conversation, masker, recipe)
     documents = masker.mask(reachable, recipe.train_on, finds_turn_ends=recipe.on_long_row == "whole_turns")
     if skipped:
-        counts.trained_tokens_lost += int(recipe.encoder.engines.reference.encode(skipped).trained_counts().sum())
+        endings = recipe.encoder.engines.reference.encode([one.document for one in skipped])
+        counts.trained_tokens_lost += int(endings.trained_counts().sum())
+        tokens_before = np.array([one.tokens_before for one in skipped])
+        policy = recipe.on_long_row or "truncate"
+        counts.whole_lengths += estimate_from_endings(endings, tokens_before, policy, recipe.max_seq_length)
         documents += [Document("", [], add_bos=False, add_eos=False) for _ in skipped]
     return documents
 
 
 def _without_replies_beyond_limit(
     conversation: Conversation, masker: Masker, recipe: Recipe
-) -> tuple[Conversation, list[Document]]:
-    """The conversation with those replies switched off, and documents that show them after only their own request."""
+) -> tuple[Conversation, list[_Skipped]]:
+    """The conversation with those replies switched off, and the replies themselves."""
     messages = conversation.messages
     if len(messages) < _MANY_MESSAGES or recipe.on_long_row in ("split", "error") or conversation.images:
         return conversation, []
@@ -44,18 +73,19 @@ def _without_replies_beyond_limit(
     trained = conversation.trained(recipe.train_on)
     hidden = masker.hidden_replies(conversation) & trained
     skipped: set[int] = set()
-    documents = []
-    for exchange in exchanges:
+    replies = []
+    for exchange, tokens_before in exchanges:
         if own := hidden.intersection(exchange):
             skipped |= own
             alone = [{**messages[index], "train": index in own} for index in exchange[: max(own) - exchange.start + 1]]
-            documents += masker.mask(conversation.with_messages(alone), "assistant")
+            documents = masker.mask(conversation.with_messages(alone), "assistant")
+            replies += [_Skipped(document, tokens_before) for document in documents]
     kept = [{**message, "train": False} if index in skipped else message for index, message in enumerate(messages)]
-    return conversation.with_messages(kept), documents
+    return conversation.with_messages(kept), replies
 
 
-def _exchanges_beyond_limit(messages: list[Message], recipe: Recipe) -> list[range]:
-    """The indices of each user's turn and what follows it, for the turns that start after the length limit.
+def _exchanges_beyond_limit(messages: list[Message], recipe: Recipe) -> list[_Exchange]:
+    """The exchanges that start after the length limit.
 
     Only the texts that every template shows are measured, without markup or reasoning, so the true length is greater.
     """
@@ -69,4 +99,7 @@ def _exchanges_beyond_limit(messages: list[Message], recipe: Recipe) -> list[ran
         for index, message in enumerate(messages)
         if message["role"] == "user" and starts[index] > recipe.max_seq_length
     ]
-    return [range(start, end) for start, end in itertools.pairwise([*openings, len(messages)])]
+    unmeasured = [_MARKUP_TOKENS + len(str(one.get("tool_calls", ""))) // _CHARACTERS_PER_TOKEN for one in messages]
+    estimates = (starts + offsets_of(unmeasured)).tolist()
+    bounds = itertools.pairwise([*openings, len(messages)])
+    return [_Exchange(range(start, end), estimates[start]) for start, end in bounds]

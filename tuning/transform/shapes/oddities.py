@@ -11,6 +11,7 @@ def count_oddities(conversation: Conversation, recipe: Recipe, counts: Counts) -
     """Count control tokens in messages, calls of unlisted tools, and empty replies. All are trained as they stand."""
     counts.chats += 1
     has_calls = has_empty_reply = False
+    replies = 0
     for message in conversation.messages:
         # Only messages are searched. Text that no template renders may well be meant to hold control tokens.
         if typed := recipe.encoder.control_tokens.search(message["content"]):
@@ -18,6 +19,8 @@ def count_oddities(conversation: Conversation, recipe: Recipe, counts: Counts) -
             counts.typed_controls += 1
         has_calls = has_calls or "tool_calls" in message
         has_empty_reply = has_empty_reply or is_empty_reply(message)
+        replies += message["role"] == "assistant"
+    counts.multi_turn_chats += replies > 1
     if has_calls and not _shows_tools(conversation):
         counts.chats_without_tools += 1
     if has_empty_reply:

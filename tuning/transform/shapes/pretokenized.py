@@ -36,7 +36,7 @@ def read_pretokenized(row: PlacedRow, recipe: Recipe, counts: Counts) -> list[Ex
     tokens = Tokens.single(ids, labels)
     if row.has("seq_lengths"):
         tokens.seams = _document_lengths(row, len(ids)).cumsum()[:-1]
-    return [Example({MAIN: tokens}, images=_images(row, ids, recipe))]
+    return [Example({MAIN: tokens}, images=_images(row, ids, recipe), cut_off=row.cut_off)]
 
 
 def read_ints(row: PlacedRow, role: str, length: int | None = None) -> Ints:

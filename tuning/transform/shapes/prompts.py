@@ -78,4 +78,4 @@ def _read_chat(row: PlacedRow, recipe: Recipe, counts: Counts) -> tuple[Document
             columns[name] = variables.pop(name)
     if variables:
         columns["chat_template_kwargs"] = variables
-    return Document(text, [], add_bos=False, add_eos=False), columns
+    return Document(text, [], add_bos=False, add_eos=False, conversation=conversation), columns

@@ -41,26 +41,31 @@ def truncate(examples: Examples, limit: int | Ints, counts: Counts) -> Examples:
 def _split(examples: Examples, limit: int, counts: Counts) -> Examples:
     """Cut each example into pieces of `limit` tokens. All of its images must fit into the first piece."""
     lengths = examples.longest()
-    # The first piece may have to give up its last token, as explained below.
+    # The first piece may have to give up its last token, as `piece_starts` explains.
     is_unusable = (lengths > limit) & (examples.image_ends() > limit - 1)
     if is_unusable.any():
         lengths = np.where(is_unusable, 0, lengths)
         examples = _shortened(examples, lengths, counts)
 
-    piece_counts = np.maximum(1, (lengths + limit - 1) // limit)
-    first_pieces = offsets_of(piece_counts)
-    numbers = np.repeat(np.arange(len(examples)), piece_counts)
-    starts = (np.arange(len(numbers)) - first_pieces[numbers]) * limit
-    # A last piece of one token would train nothing, so it takes a token from the piece before.
-    starts[(starts > 0) & (starts == lengths[numbers] - 1)] -= 1
+    numbers, starts = piece_starts(lengths, limit)
     # Each piece ends where the next starts, except the last of each example.
     ends = np.roll(starts, -1)
-    ends[first_pieces[1:] - 1] = lengths
+    ends[np.diff(numbers, append=-1) != 0] = lengths
     pieces = examples.cut(numbers, starts, ends)
-    counts.examples_split += int((piece_counts > 1).sum())
+    counts.examples_split += int((lengths > limit).sum())
     # Nothing predicts the first token of a piece, so each cut through trained text loses one trained token.
     counts.trained_tokens_lost += int(examples.trained_counts().sum() - pieces.trained_counts().sum())
     return pieces
+
+
+def piece_starts(lengths: Ints, limit: int) -> tuple[Ints, Ints]:
+    """For each piece that splitting gives, the number of its example, and the position in that at which it starts."""
+    piece_counts = np.maximum(1, (lengths + limit - 1) // limit)
+    numbers = np.repeat(np.arange(len(lengths)), piece_counts)
+    starts = (np.arange(len(numbers)) - offsets_of(piece_counts)[numbers]) * limit
+    # A last piece of one token would train nothing, so it takes a token from the piece before.
+    starts[(starts > 0) & (starts == lengths[numbers] - 1)] -= 1
+    return numbers, starts
 
 
 def _shortened(examples: Examples, ends: Ints, counts: Counts) -> Examples:

@@ -1,0 +1,43 @@
+"""What a word is when rows are compared: its letters and digits, in lower case.
+
+This decides which rows are cleaned away, and so cursors depend on it. It must never change.
+"""
+
+import re
+import unicodedata
+from functools import cache
+
+SPACE = ord(" ")
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
+# These scripts have no spaces, so each character is a word.
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
+# Turkish has an i with no dot and an I with one, which a change of case doesn't bring back.
+_PLAIN_I = {"\u0131": "i", "\u0307": ""}
+
+
+def _folded_byte(byte: int) -> int:
+    """An ASCII letter or digit in lower case, and a space for any other ASCII. Other bytes stay."""
+    if byte > 127:
+        return byte
+    return ord(chr(byte).lower()) if chr(byte).isalnum() else SPACE
+
+
+_FOLDED_BYTES = bytes(map(_folded_byte, range(256)))
+
+
+@cache
+def _folded_character(character: str) -> str:
+    """What stands for a character beyond ASCII. A vowel sign belongs to its word, and a variation selector doesn't."""
+    if unicodedata.category(character)[0] not in "LNM" or "\ufe00" <= character <= "\ufe0f":
+        return " "
+    if _UNSPACED.match(character):
+        return f" {character} "
+    return _PLAIN_I.get(character, character)
+
+
+def only_words(text: str) -> bytes:
+    """The words of a text in lower case, with only spaces between them."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).casefold()
+        text = _BEYOND_ASCII.sub(lambda run: "".join(map(_folded_character, run[0])), text)
+    return text.encode().translate(_FOLDED_BYTES)
