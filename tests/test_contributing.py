@@ -30,14 +30,18 @@ def test_a_new_name_warning_count_and_reason_reach_the_report_cold_and_from_the_
     write_jsonl("a.jsonl", [{"dialogue": chat(f"Say {n}.", f"{n}."), "retracted": n < 3} for n in range(20)])
     write("data.yaml", "datasets: [{data_paths: [a.jsonl], split: {validation: 2}}]")
 
-    for cached in (0, 1):
-        done = run_tuning("inspect", "--data-config", "data.yaml", "--model", SMOL, "--json")
+    flags = ["--data-config", "data.yaml", "--model", SMOL]
+    cold = run_tuning("prepare", *flags, "--output-dir", "out")
+    warm = run_tuning("inspect", *flags, "--json", "--html", "page.html")
+    for cached, done, text in [(0, cold, Path("out/manifest.json").read_text()), (1, warm, warm.stdout)]:
         assert f"{cached} of 1 chunks from the cache" in done.stderr
-        report = json.loads(done.stdout)
+        report = json.loads(text)
         dataset = report["datasets"]["a"]
         assert (dataset["shape"], dataset["columns"]) == ("chat", {"messages": "dialogue"})
         assert dataset["conversations"] == 17
         assert dataset["rows"]["dropped"] == {"as retracted": 3}
         for warning in ["says little. Raise `split.validation`", "dropped as retracted. Check the column `retracted`"]:
             assert warning in json.dumps(report)
-            assert done.stderr.count(warning) == 1
+            assert (done.stdout + done.stderr).count(warning) == 1
+    for heading in ["<h3>Tiny validation</h3>", "<h3>Rows are dropped as retracted</h3>"]:
+        assert heading in Path("page.html").read_text()

@@ -20,6 +20,8 @@ from tuning.cli import main
 from tuning.transform.handlers import registry
 
 RECORDS = sorted((ROOT / "architecture_records").glob("*.md"))
+# The tutorial's commands are interrupted and refused on purpose, so `test_tutorial.py` runs those.
+PAGES_TO_RUN = [page for page in PAGES if blocks(page) and page.name != "tutorial.md"]
 # They start this suite, or a cluster. `tests/cache` has one of those.
 NOT_RUN = ("make ", "source ", "MODEL=", "ray start ", "RAY_ADDRESS=")
 # Launchers and S3 have their own tests too. Here it is the rest of the line that counts.
@@ -71,7 +73,7 @@ def run_command(line, monkeypatch):
     return 0
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES_TO_RUN, ids=lambda page: page.name)
 @pytest.mark.slow
 def test_the_examples_of_a_page_run_in_order(page, users_folder, short_model, monkeypatch):
     models, variables = {SMOL: short_model, "$MODEL": short_model}, {"__name__": "page"}
@@ -125,6 +127,7 @@ def table_under(page, heading):
 SECTIONS = {
     "ProcessorConfig": "## `dataprocessor`",
     "Stage": "### Each of `schedule`",
+    "Deduplicate": "### `deduplicate`",
     "Decontaminate": "### `decontaminate`",
     "DataSetConfig": "## Each of `datasets`",
     "Split": "### `split`",
@@ -153,7 +156,7 @@ def test_the_reference_has_each_key_with_its_default_and_its_choices(model):
 
 
 def test_the_manual_names_all_that_is_public_and_no_more():
-    listed = {re.match(r"`(\w+)", row[0])[1] for row in table_under("python.md", "# Python")}
+    listed = {re.match(r"`(\w+)", row[0])[1] for row in table_under("python.md", "## Reference")}
     assert listed == {*tuning.__all__, *(name for name in dir(DataProcessor) if not name.startswith("_"))}
 
 

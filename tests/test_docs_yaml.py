@@ -1,6 +1,7 @@
 """Each YAML example of the manual reads real files, and gives the examples that its page promises.
 
 A new example needs a check here, under its page and heading. The check writes the files that the example names.
+Where a page shows a row and then its decoded example, that is checked here too.
 """
 
 import collections
@@ -14,8 +15,8 @@ import pytest
 import yaml
 from transformers import AutoProcessor
 
-from tests.manual import PAGES, blocks
-from tests.support import ROOT, SMOL_VLM, chat, picture, png, trained, write, write_jsonl
+from tests.manual import FENCE, PAGES, blocks
+from tests.support import ROOT, SMOL_VLM, chat, picture, png, stock_templates, trained, write, write_jsonl
 from tuning import DataConfig, DataProcessor, TuningError, experimental
 
 EOS = "<|im_end|>"
@@ -77,6 +78,66 @@ def documents_in(pack):
     return [{"labels": pack["labels"][start:end]} for start, end in itertools.pairwise(ends)]
 
 
+def decoded(data):
+    """List the training examples as the manual shows them, with ⟦ ⟧ around the trained text."""
+    examples = []
+    for example in data.dataset("train"):
+        text = ""
+        tokens = zip(example["input_ids"], example["labels"], strict=True)
+        for is_trained, run in itertools.groupby(tokens, lambda token: token[1] != -100):
+            piece = data.tokenizer.decode([token_id for token_id, _ in run])
+            text += f"⟦{piece}⟧" if is_trained else piece
+        examples.append(text)
+    return examples
+
+
+def fences_under(page, heading):
+    """List the language and the text of each block between a heading and the next. Output has no language."""
+    _, _, rest = (ROOT / "docs" / page).read_text().partition(f"# {heading}\n")
+    found, position = [], 0
+    for fence in FENCE.finditer(rest):
+        if "\n#" in rest[position : fence.start()]:
+            break
+        found.append((fence[1], fence[2]))
+        position = fence.end()
+    return found
+
+
+def shown_examples(page, heading):
+    """List the decoded examples under a heading, with a line break for each ↵."""
+    return [text.replace("\n", "").replace("↵", "\n") for _, text in fences_under(page, heading) if "⟦" in text]
+
+
+def shown_row(page, heading):
+    [text] = [text for language, text in fences_under(page, heading) if language == "json"]
+    return json.loads(text)
+
+
+@pytest.mark.parametrize(
+    ("page", "heading", "template"),
+    [
+        ("shapes.md", "Shapes and labels", None),
+        ("chats.md", "Chats", None),
+        ("chats.md", "Reasoning", "qwen3"),
+        ("forms.md", "Other tools' data", None),
+        ("forms.md", "Masks", None),
+    ],
+)
+def test_a_row_gives_the_decoded_examples_that_its_page_shows(page, heading, template, smol):
+    settings = {"chat_template": stock_templates()[template]} if template else {}
+    dataset = {"data_paths": [write_jsonl("rows.jsonl", [shown_row(page, heading)])]}
+
+    data = DataProcessor(DataConfig(dataprocessor=settings, datasets=[dataset]), smol)
+    assert sorted(decoded(data)) == sorted(shown_examples(page, heading))
+
+
+def test_a_row_is_exported_as_its_page_shows(smol):
+    path = write_jsonl("fish.jsonl", [{"question": "Name a fish.", "answer": "A herring."}])
+
+    data = DataProcessor(DataConfig.from_path(path), smol)
+    assert list(data.rows("train")) == [shown_row("exports.md", "Rows")]
+
+
 @checks("README.md", "Mix, look, train, resume")
 def three_datasets_are_packed_and_mixed_by_trained_tokens(text, tokenizer):
     # The rows of the three differ in length, so shares of rows or of all tokens would be far from these.
@@ -115,17 +176,37 @@ def three_datasets_are_packed_and_mixed_by_trained_tokens(text, tokenizer):
 def repeats_and_rows_with_13_words_of_a_benchmark_are_dropped(text, tokenizer):
     words = [f"word{n}" for n in range(20)]
     twelve, thirteen = " ".join(words[2:14]), " ".join(words[2:15])
-    write_jsonl("benchmarks/test.jsonl", [{"question": " ".join(words)}])
-    write_jsonl("rows.jsonl", [{"text": one} for one in ["Twice.", twelve, thirteen.upper(), "Twice."]])
+    write_jsonl("benchmarks/test.jsonl", [{"question": " ".join(words), "answer": twelve}])
+    texts = ["Twice.", twelve, thirteen.upper(), "Twice.", f"{twelve} more"]
+    write_jsonl("rows.jsonl", [{"text": one} for one in texts])
 
     data = load(text + "datasets: [{data_paths: [rows.jsonl]}]", tokenizer)
     assert sorted(replies(data)) == ["Twice." + EOS, twelve + EOS]
-    assert rows_of(data, "rows")["dropped"] == {"as contaminated": 1, "as duplicate": 1}
+    assert rows_of(data, "rows")["dropped"] == {"as contaminated": 1, "as duplicate": 1, "as near-duplicate": 1}
+
+
+@checks("config.md", "Config")
+def a_tenth_is_held_out_and_a_long_chat_is_cut_after_a_reply(text, tokenizer):
+    rows = [{"messages": chat(f"Say {n}.", f"{n}.", "Go on.", "And on. " * 700)} for n in range(10)]
+    write_jsonl("chats.jsonl", rows)
+
+    data = load(text, tokenizer)
+    train, validation = replies(data), replies(data, "validation")
+    assert (len(train), len(validation)) == (9, 1)
+    assert sorted(train + validation) == [f"{n}.{EOS}" for n in range(10)]
+
+
+@checks("tutorial.md", "2. Describe the run")
+def all_80_answers_are_trained_and_one_is_wrong(text, tokenizer):
+    write("units.jsonl", (ROOT / "configs" / "samples" / "units.jsonl").read_text())
+
+    found = replies(load(text, tokenizer))
+    assert (len(found), sum(reply.startswith("Error 429") for reply in found)) == (80, 1)
 
 
 @checks("experimental.md", "Experimental: loaders of your own")
 def the_named_builder_gives_the_batches(text, tokenizer):
-    # The page's own class has empty methods. This one stands in for it, and reads a shard for each rank.
+    # This class stands in for the page's own, and reads a shard for each rank.
     @experimental.register_dataloader("shards")
     class Shards:
         def __init__(self, batch_size, rank, world_size):
@@ -144,6 +225,17 @@ def the_named_builder_gives_the_batches(text, tokenizer):
         data.dataset("train")
 
 
+@checks("files.md", "Files")
+def the_table_with_a_title_gives_two_chats(text, tokenizer):
+    [table] = [block for language, block in fences_under("files.md", "Files") if not language]
+    write("tickets.csv", table)
+
+    assert texts(load(text, tokenizer)) == {
+        rendered(tokenizer, "It is dark.", "Plug it in."): ["Plug it in." + EOS],
+        rendered(tokenizer, "It is loud.", "Unplug it."): ["Unplug it." + EOS],
+    }
+
+
 @checks("handlers.md", "Handlers")
 def the_template_writes_the_text_that_is_trained(text, tokenizer):
     rows = [{"Title": "Lamps", "Body": "Plug them in."}, {"Title": "Doors", "Body": "Push."}]
@@ -159,6 +251,15 @@ def the_file_has_its_own_keys_and_those_of_its_base(text, tokenizer):
     data = load(text, tokenizer)
     assert (data.config.training["learning_rate"], data.config.training["lr_scheduler_type"]) == (2e-4, "cosine")
     assert (data.report()["packing"], rows_of(data, "maths")["read"]) == (True, 80)
+
+
+@checks("order.md", "Order")
+def the_first_epoch_is_the_one_that_is_shown(text, tokenizer):
+    write_jsonl("a.jsonl", [{"text": f"a{n}"} for n in range(6)])
+    write_jsonl("b.jsonl", [{"text": f"b{n}"} for n in range(5)])
+    [epoch] = [block for language, block in fences_under("order.md", "Order") if not language]
+
+    assert replies(load(text, tokenizer)) == [row + EOS for row in epoch.split()]
 
 
 @checks("order.md", "Splitting")
@@ -206,6 +307,8 @@ def only_what_follows_the_marker_is_trained(text, tokenizer):
     data = load_with_rows(text, rows, tokenizer)
     assert texts(data) == {two_replies + EOS: [" Hello.", " See you." + EOS], ends_in_a_request + EOS: [" Two."]}
     assert rows_of(data, "rows")["dropped"] == {"without the response_template": 1}
+    [shown] = shown_examples("shapes.md", "Replies in plain text")
+    assert shown in decoded(data)
 
 
 @checks("steering.md", "Changing the mix")
