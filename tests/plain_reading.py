@@ -27,12 +27,14 @@ TEMPLATE = (
 ABOVE_THE_ROWS = "sep=,\nTitle\n\ninstruction,output\n"
 
 
-def byte_tokenizer():
+def byte_tokenizer(chat_template=None):
     """Make a tokenizer whose ids are the bytes of the text, in UTF-8."""
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<eos>": EOS, "<pad>": EOS + 1}
     backend = Tokenizer(BPE(vocabulary, [], byte_fallback=True))
     backend.decoder = decoders.ByteFallback()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<pad>")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<pad>")
+    tokenizer.chat_template = chat_template
+    return tokenizer
 
 
 # From a row to its example.

@@ -24,12 +24,6 @@ ORIGIN = ("dataset", "file", "line")
 FORMS = [other_tools.openai, other_tools.sharegpt, other_tools.anthropic, other_tools.gemini, other_tools.swift]
 
 
-def tokenizer_with(template):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = template
-    return tokenizer
-
-
 def export(data, folder="out"):
     return write_rows(data.pipeline.with_rows, Path(folder), 1)
 
@@ -93,7 +87,7 @@ def test_an_export_of_rows_gives_the_examples_of_its_config(processor, small_win
     rows, reading, shared = random_dataset(shape, rng)
     template = rng.choice([TEMPLATE, stock_templates()["qwen3"]]) if shape == "chat" else TEMPLATE
     settings = {
-        "tokenizer": tokenizer_with(None if shape == "no template" else template),
+        "tokenizer": byte_tokenizer(None if shape == "no template" else template),
         "max_seq_length": rng.choice([300, 4000]) + 900 * (shape == "chat"),
         "on_long_row": rng.choice([None, "drop", "split", "whole_turns"]),
         "packing": rng.random() < 0.5,
@@ -162,14 +156,14 @@ def test_a_chat_is_written_as_openai_documents_it_and_a_stock_trainer_takes_it(p
 
 def test_no_id_is_made_up_and_no_name_dropped_where_the_template_would_show_it(processor):
     shows = TEMPLATE.replace("</call>", "{{ call.id }}</call>").replace("m.role == 'user' and ", "")
-    [row] = processor(write_jsonl("a.jsonl", [SHAREGPT]), tokenizer=tokenizer_with(shows)).rows()
+    [row] = processor(write_jsonl("a.jsonl", [SHAREGPT]), tokenizer=byte_tokenizer(shows)).rows()
     assert "id" not in row["messages"][1]["tool_calls"][0]
     assert row["messages"][2] == {"role": "tool", "content": '{"high": 6}', "name": "tide"}
 
 
 def test_a_result_that_answers_no_call_is_named(processor, caplog):
     stray = {"conversations": [SHAREGPT["conversations"][number] for number in (0, 5, 2, 5)]}
-    export(processor(write_jsonl("a.jsonl", [SHAREGPT, stray]), tokenizer=tokenizer_with(TEMPLATE)))
+    export(processor(write_jsonl("a.jsonl", [SHAREGPT, stray]), tokenizer=byte_tokenizer(TEMPLATE)))
     assert "1 row(s) have a tool's result that answers no call, and a hosted service may refuse them" in caplog.text
     assert "'a.jsonl, line 2'" in caplog.text
 

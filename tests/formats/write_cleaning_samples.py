@@ -6,14 +6,12 @@ They use the tokenizer in `0.1`. Like the others, they are never written again.
 """
 
 import json
-import os
 import random
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
-from tests.formats.write_samples import TEXTS, next_examples, opened
+from tests.formats.write_samples import TEXTS, next_examples, opened, write_from_first_release
 from tests.support import write, write_jsonl
 from tuning.export.write import write_export
 
@@ -48,9 +46,4 @@ def write_samples(folder):
 
 
 if __name__ == "__main__":
-    (target := Path(sys.argv[1]).absolute()).mkdir()
-    with tempfile.TemporaryDirectory() as temporary:
-        shutil.copytree(Path(__file__).with_name("0.1"), temporary, dirs_exist_ok=True)
-        os.chdir(temporary)
-        os.environ["TUNING_CACHE"] = ".cache"
-        write_samples(target)
+    write_from_first_release(write_samples, Path(sys.argv[1]))

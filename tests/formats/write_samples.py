@@ -121,6 +121,17 @@ def write_samples(scratch):
     write("expected.json", json.dumps(expected) + "\n")
 
 
+def write_from_first_release(write_later_samples, folder):
+    """Have later samples written into a new folder, while working in a copy of `0.1` for its data and tokenizer."""
+    target = folder.absolute()
+    target.mkdir()
+    with tempfile.TemporaryDirectory() as temporary:
+        shutil.copytree(Path(__file__).with_name("0.1"), temporary, dirs_exist_ok=True)
+        os.chdir(temporary)
+        os.environ["TUNING_CACHE"] = ".cache"
+        write_later_samples(target)
+
+
 if __name__ == "__main__":
     Path(sys.argv[1]).mkdir()
     os.chdir(sys.argv[1])

@@ -6,13 +6,11 @@ They are made of the data in `0.1`, after an edit. Like the others, they are nev
 """
 
 import json
-import os
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
-from tests.formats.write_samples import CONFIGS, next_examples, opened, trainer
+from tests.formats.write_samples import CONFIGS, next_examples, opened, trainer, write_from_first_release
 from tests.support import chat, ledger, write, write_jsonl
 from tuning.export.rows import write_rows
 
@@ -52,9 +50,4 @@ def write_samples(folder):
 
 
 if __name__ == "__main__":
-    (target := Path(sys.argv[1]).absolute()).mkdir()
-    with tempfile.TemporaryDirectory() as temporary:
-        shutil.copytree(Path(__file__).with_name("0.1"), temporary, dirs_exist_ok=True)
-        os.chdir(temporary)
-        os.environ["TUNING_CACHE"] = ".cache"
-        write_samples(target)
+    write_from_first_release(write_samples, Path(sys.argv[1]))

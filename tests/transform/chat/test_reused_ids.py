@@ -18,8 +18,7 @@ def exchange(name, call_id, weight):
 
 @pytest.mark.parametrize("template", ["muse_spark", "muse_glimmer", "qwen3"])
 def test_an_id_that_comes_again_gives_the_examples_of_a_new_one(examples, template):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = stock_templates()[template]
+    tokenizer = byte_tokenizer(stock_templates()[template])
     reused, distinct = (
         examples([{"messages": exchange("tide", "c", 1) + exchange("wind", second, 0)}], tokenizer) for second in "cd"
     )

@@ -26,9 +26,7 @@ class Seen(NamedTuple):
 
 @pytest.fixture(scope="session")
 def by_bytes():
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = TEMPLATE
-    return tokenizer
+    return byte_tokenizer(TEMPLATE)
 
 
 @pytest.fixture

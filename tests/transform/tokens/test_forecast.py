@@ -21,9 +21,7 @@ TEMPLATE = (
 
 @pytest.fixture(scope="module")
 def by_bytes():
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = TEMPLATE
-    return tokenizer
+    return byte_tokenizer(TEMPLATE)
 
 
 @pytest.fixture
