@@ -4,7 +4,8 @@ Many short lists are kept end to end in one flat array. Their *offsets* say wher
 of the whole, so that list `i` is `flat[offsets[i]:offsets[i + 1]]`.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,3 +45,9 @@ def first_of_each_run(values: Ints) -> Mask:
     is_first = np.ones(len(values), bool)
     is_first[1:] = values[1:] != values[:-1]
     return is_first
+
+
+def bounds_of_each_run(values: Ints) -> Iterator[tuple[int, int]]:
+    """The start and the end of each run of equal values."""
+    starts = np.flatnonzero(first_of_each_run(values)).tolist()
+    return itertools.pairwise([*starts, len(values)])

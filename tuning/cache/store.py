@@ -1,7 +1,6 @@
 """The examples of a run of cached chunks, numbered from 0 and read back by number."""
 
 import bisect
-import itertools
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuning.arrays import Ints, first_of_each_run
+from tuning.arrays import Ints, bounds_of_each_run
 from tuning.cache.checksums import is_as_written
 from tuning.cache.chunk_file import CachedChunk
 from tuning.cache.columns import ExampleTable
@@ -109,8 +108,7 @@ class ExampleStore:
         """The signature of each of these examples' rows. The recipe must keep sketches, as for `runs`."""
         signatures = np.empty((len(numbers), SIGNATURE_LENGTH), np.uint16)
         files, within_files = self.locate(numbers)
-        edges = [*np.flatnonzero(first_of_each_run(files)).tolist(), len(files)]
-        for start, end in itertools.pairwise(edges):
+        for start, end in bounds_of_each_run(files):
             signatures[start:end] = self._table(files.item(start)).signatures(within_files[start:end])
         return signatures
 

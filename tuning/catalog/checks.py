@@ -120,7 +120,7 @@ def leaked_validation(tally: Tally) -> Iterator[Finding]:
 
 @check
 def numeric_matches(tally: Tally) -> Iterator[Finding]:
-    """A few are no cause for doubt, since a row that was copied from the benchmark may well begin with numbers."""
+    """Warn if many matches are mostly digits. A few are normal, since a true copy may well begin with numbers."""
     numeric, contaminated = tally.counts.numeric_matches, tally.counts.dropped[Cause(Reason.CONTAMINATED)]
     if numeric > _TOLERATED_NUMERIC_MATCHES * contaminated:
         message = (

@@ -22,7 +22,8 @@ from tuning.transform.sketches import SIGNATURE_LENGTH, Runs
 
 # The chance to miss two rows that only just reach the similarity. Rows that are more alike are missed more rarely.
 _MISSED = 0.001
-# Two such rows all but never agree in this many fewer entries than is expected. It is four standard deviations.
+# A candidate isn't compared if it agrees in this many entries fewer than a similar row is expected to. That is four
+# standard deviations, so it all but never rules out a similar row.
 _AGREEMENT_MARGIN = 23
 # Where most rows share boilerplate, most are candidates for each other. These two limits keep the work linear. Rows
 # that share more than the boilerplate still meet in buckets of their own, and agree in the most entries.
@@ -56,7 +57,11 @@ def find_near_duplicates(groups: list[Rows], least_similarity: float) -> NearDup
 
 
 def band_shape(similarity: float) -> tuple[int, int]:
-    """The width and the number of the bands: the widest of which a signature has enough, and no more than enough."""
+    """Choose the width and the number of the bands.
+
+    Wider bands give fewer false candidates, but it takes more of them to miss as few rows as `_MISSED` allows. This
+    is the greatest width at which that many bands fit into a signature.
+    """
     shape = (1, SIGNATURE_LENGTH)
     band_agrees = 1.0
     for width in range(1, SIGNATURE_LENGTH + 1):

@@ -65,13 +65,14 @@ def print_grid(console: Console, grid: Grid) -> None:
         print_wrapped(console, grid.caption, style="italic")
     names = [grid.columns[0].heading, *(row[0].text for row in grid.rows)]
     name_width = min(max(cell_len(printable(name)) for name in names), console.width // 3)
-    if _room_for_names(console, grid) < min(name_width, _ROOM_FOR_NAMES):
+    drawn = _drawn_columns(console, grid)
+    if _room_for_names(console, grid, drawn) < min(name_width, _ROOM_FOR_NAMES):
         grid = grid.without_optional_columns()
-    spare = _room_for_names(console, grid) - name_width
+        drawn = _drawn_columns(console, grid)
+    spare = _room_for_names(console, grid, drawn) - name_width
 
     table = Table(box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="dim")
     table.add_column(line_of(grid.columns[0].heading), width=max(8, name_width + min(spare, 0)), overflow="fold")
-    drawn = _drawn_columns(console, grid)
     for column, cells in zip(grid.columns[1:], drawn, strict=True):
         width = _least_width(column, cells)
         if 0 < cell_len(column.heading) - width <= spare:
@@ -86,8 +87,9 @@ def print_grid(console: Console, grid: Grid) -> None:
     print_table(console, table)
 
 
-def _room_for_names(console: Console, grid: Grid) -> int:
-    widths = map(_least_width, grid.columns[1:], _drawn_columns(console, grid))
+def _room_for_names(console: Console, grid: Grid, drawn: list[list[Text]]) -> int:
+    """The width that is left for the first column, if each of the others is as narrow as it can be."""
+    widths = map(_least_width, grid.columns[1:], drawn)
     return console.width - sum(width + _GAP for width in widths)
 
 

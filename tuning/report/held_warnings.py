@@ -9,7 +9,7 @@ from tuning.log import log
 LOGGED = "logged"
 """The code of a warning that is about no one dataset, and was only ever a line of the log."""
 
-# This one is first foreseen from the sizes of files. If the report lacks it, the true counts have refuted it.
+# The warning with this code is first guessed from the sizes of files. If the report lacks it, the guess was wrong.
 _FORESEEN = "many_passes"
 
 
@@ -46,7 +46,10 @@ class HeldWarnings:
         return False
 
     def _records_missing_from(self, report: dict[str, Any]) -> list[logging.LogRecord]:
-        """A stream repeats a warning as its counts grow, so of those that differ only in numbers the last is kept."""
+        """Return the held records that the report lacks.
+
+        A stream repeats a warning as its counts grow. Only the last of those repeats is returned.
+        """
         shown = {(warning["dataset"], warning["code"]) for warning in report["warnings"]}
         missing = {}
         for record in self._records:

@@ -32,7 +32,7 @@ def limits(report: Report) -> Iterator[str | Grid]:
         yield _losses_in_all(datasets, shown, in_use)
         if len(datasets) > 1:
             yield _losses_by_dataset(datasets, shown, in_use)
-    if any(whole["estimated"] for whole in datasets.values()):
+    if _sign(datasets):
         yield "~ marks an estimate: for a stream, an export, or rows that weren't tokenized whole."
     if exports := [name for name, whole in datasets.items() if whole["is_export"]]:
         yield f"An export is cut already. To use another length for {listed(exports)}, run `tuning prepare` again."
@@ -64,7 +64,7 @@ def _loses_little(datasets: Datasets, limit: int) -> bool:
 
 
 def _parts_replies_from_prompts(whole: Described, limit: int) -> bool:
-    """Splitting loses next to no tokens, but the later pieces of a reply are trained without their prompt."""
+    """Whether the limit splits many examples that have a prompt. Their later pieces would be trained without it."""
     return bool(whole["has_prompts"] and loss_at(whole, limit).examples_split > TOLERATED_LOSS * whole["examples"])
 
 
@@ -73,7 +73,8 @@ def _longest(datasets: Datasets) -> int:
 
 
 def _sign(datasets: Datasets) -> str:
-    return max(map(estimate_sign, datasets.values()))
+    """The sign before a total, which is an estimate if any dataset's figures are."""
+    return "~" if any(whole["estimated"] for whole in datasets.values()) else ""
 
 
 def _limits_to_show(datasets: Datasets, in_use: int, enough: int | None) -> list[int]:
@@ -127,6 +128,8 @@ def _whole_lengths(datasets: Datasets, in_use: int) -> Grid:
 
 def _ends_of_bars(shortest: int, longest: int) -> list[int]:
     """The greatest length in each bar. From one power of two to the next there are four, two or one, as room allows."""
+    # Without their trailing zeros, the ends 64, 80, 96 and 112 are 1, 101, 11 and 111 in binary. So allowing one digit
+    # fewer leaves out every other end.
     for binary_digits in (3, 2, 1):
         ends = [end for end in BIN_ENDS if len(f"{end:b}".rstrip("0")) <= binary_digits]
         ends = ends[bisect.bisect_left(ends, shortest) : bisect.bisect_left(ends, longest) + 1]

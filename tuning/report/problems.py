@@ -95,7 +95,7 @@ def _severity(code: str) -> str:
 
 
 def _by_remedy(warnings: Warnings) -> list[Cases]:
-    """A remedy that only adds sentences to another stands for both."""
+    """Group warnings by their remedy. If one remedy is another with more sentences, both go under the longer one."""
     remedies = [warning["remedy"] for warning in warnings]
     cases: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for warning in warnings:

@@ -30,7 +30,7 @@ class Deduplicate(Model):
 
 
 def _switch_or_keys(value: object) -> object:
-    """Validate `deduplicate` as the one or the other, so that a mistake gets one message and not two."""
+    """Validate `deduplicate` either as a mapping or as a switch, so that a mistake gets one message and not two."""
     if isinstance(value, Mapping | Deduplicate):
         return Deduplicate.model_validate(value)
     try:

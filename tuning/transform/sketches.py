@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tuning.arrays import Ints, Lists, first_of_each_run, offsets_of, sum_per_list
+from tuning.arrays import Ints, Lists, bounds_of_each_run, first_of_each_run, offsets_of, sum_per_list
 from tuning.shuffle import scramble
 from tuning.transform.examples import LABEL, Examples
 from tuning.transform.own_text import RowTexts
@@ -47,7 +47,7 @@ class Sketches:
     """A sketch for each of a chunk's examples. A row's first example has the row's, and the others an empty one."""
 
     signatures: Ints
-    """A line for each example, made of its `dialogue_runs`."""
+    """The signature of each example's `dialogue_runs`, as one row of a matrix."""
     dialogue_runs: Lists
     own_runs: Lists
     """These are left empty where the two texts are the same, as they are in most rows."""
@@ -61,8 +61,7 @@ def sketch_rows(texts: list[RowTexts], examples: Examples) -> Sketches:
     """Sketch the rows of a chunk's examples. `texts` has an entry for each of those rows."""
     dialogues, own_texts = [""] * len(examples), [""] * len(examples)
     salts = np.zeros(len(examples), np.uint64)
-    row_edges = [*np.flatnonzero(first_of_each_run(examples.rows)).tolist(), len(examples)]
-    for row, (first, end) in zip(texts, itertools.pairwise(row_edges), strict=True):
+    for row, (first, end) in zip(texts, bounds_of_each_run(examples.rows), strict=True):
         dialogues[first] = row.dialogue
         if row.own != row.dialogue:
             own_texts[first] = row.own
@@ -109,7 +108,7 @@ def _sorted_and_distinct(lists: Lists) -> Lists:
 
 
 def _signatures(runs: Lists) -> Ints:
-    """Only the last 16 bits of each least value are kept. They suffice to tell whether it comes from the same run."""
+    """The signature of each list of runs. An entry keeps only 16 bits, which suffice to tell whether two are equal."""
     signatures = np.zeros((len(runs.offsets) - 1, SIGNATURE_LENGTH), np.uint16)
     filled = np.flatnonzero(np.diff(runs.offsets))
     starts, short_hashes = runs.offsets[filled], runs.flat.astype(np.uint32)

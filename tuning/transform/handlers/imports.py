@@ -24,7 +24,8 @@ class _Import(NamedTuple):
 
 def is_installed(file: Path) -> bool:
     """Return whether a file belongs to the standard library or to an installed package."""
-    return any(file.resolve().is_relative_to(Path(folder).resolve()) for folder in _INSTALL_FOLDERS)
+    real_file = file.resolve()
+    return any(real_file.is_relative_to(Path(folder).resolve()) for folder in _INSTALL_FOLDERS)
 
 
 def with_imports(file: Path, module: str) -> Iterator[Path]:
