@@ -24,6 +24,7 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 import tuning.cli.train
 from tuning.cli import main
 from tuning.trainer.backends import backend_in_use
+from tuning.trainer.ranks import pause_before_exit
 from tuning.trainer.resuming import ResumableTrainer
 
 RANK = int(os.environ["RANK"])
@@ -86,4 +87,5 @@ if any("--deepspeed" in run["words"] for run in runs):
 Accelerator.end_training = Accelerator.wait_for_everyone  # The next run needs the process group.
 statuses = [perform(run) for run in runs]
 Accelerator().wait_for_everyone()  # The launcher kills all ranks once one has failed.
+pause_before_exit()
 sys.exit(statuses[-1])

@@ -1,9 +1,10 @@
-"""Bring the ranks to the first step together, and on the same data.
+"""Bring the ranks to the first step together and on the same data, and let them end cleanly.
 
 Each rank reads the data and the checkpoint for itself. Where machines share no disk they may find different things, or
 take very different times. Left alone, that ends in a collective that hangs, or in a model trained on two runs at once.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,6 +16,7 @@ from tuning.errors import TuningError, described
 
 # The trainer's own collectives give up after half an hour, and preparing data may take much longer.
 _PATIENCE = timedelta(days=7)
+_SECONDS_TO_FREE_TENSORS = 0.5
 
 
 class Fact(NamedTuple):
@@ -58,6 +60,16 @@ def check_that_ranks_agree(facts: list[Fact], remedy: str) -> None:
                     f"the ranks differ on {expected.subject}: rank 0 has {expected.value}, and rank {rank} has "
                     f"{found.value}. {remedy}"
                 )
+
+
+def pause_before_exit() -> None:
+    """Give gloo's threads the time to free the tensors of the last collective.
+
+    They need Python's lock for that. One that asks for it while Python is shutting down aborts the process, and the
+    launcher then reports a finished run as failed. Neither a barrier nor `destroy_process_group` waits for them.
+    """
+    if _has_other_ranks():
+        time.sleep(_SECONDS_TO_FREE_TENSORS)
 
 
 def _has_other_ranks() -> bool:

@@ -36,7 +36,7 @@ from tuning.trainer.failures import explain_full_disk, explain_load_errors
 from tuning.trainer.feed import Feed
 from tuning.trainer.ledger import Ledger
 from tuning.trainer.preemption import stopping_on_sigterm, without_stock_handler
-from tuning.trainer.ranks import waiting_for_all_ranks
+from tuning.trainer.ranks import pause_before_exit, waiting_for_all_ranks
 from tuning.trainer.validation import announcing_last_batch
 
 
@@ -103,6 +103,11 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
             output: TrainOutput = super().train(str(checkpoint.folder) if checkpoint else None, *args, **kwargs)
         self._ledger.flush()
         return output
+
+    def end(self) -> None:
+        """Finish the trackers and destroy the process group. Call it last, on every rank."""
+        pause_before_exit()
+        super().end()
 
     def _prepare_resume(self, feed: Feed, checkpoint: Checkpoint) -> None:
         """Move the feed to where it stood at the checkpoint, and say what is resumed and what isn't."""
