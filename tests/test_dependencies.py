@@ -230,7 +230,9 @@ def test_the_trainer_calls_each_method_that_we_override_with_arguments_that_ours
 
     spy = type("Spy", (SFTTrainer,), {name: spy_on(name) for name in overridden})
     stock(spy, max_steps=1, save_strategy="steps").train()
-    stock(spy, eval_strategy="steps").train("out/checkpoint-1")
+    resumed = stock(spy, eval_strategy="steps")
+    resumed.train("out/checkpoint-1")
+    resumed.end()
     assert called == overridden
     assert {"_save_checkpoint", "get_train_dataloader", "evaluation_loop"} <= called
 
