@@ -65,8 +65,8 @@ def check_that_ranks_agree(facts: list[Fact], remedy: str) -> None:
 def pause_before_exit() -> None:
     """Give gloo's threads the time to free the tensors of the last collective.
 
-    They need Python's lock for that. One that asks for it while Python is shutting down aborts the process, and the
-    launcher then reports a finished run as failed. Neither a barrier nor `destroy_process_group` waits for them.
+    If a thread frees a tensor while Python is shutting down, the process aborts, and the launcher reports a finished
+    run as failed. This is a plain sleep because neither a barrier nor `destroy_process_group` waits for these threads.
     """
     if _has_other_ranks():
         time.sleep(_SECONDS_TO_FREE_TENSORS)
